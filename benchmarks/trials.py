@@ -176,8 +176,8 @@ def loss_memory(tokens: int) -> dict[str, Any]:
 
     import psutil
 
-    from odistill.reading import Reader
-    from odistill.scoring import through_heads
+    from odistill.engine.comparing import through_heads
+    from odistill.engine.fast.halves import Reader
 
     readers = []
     for name in (STUDENT, STUDENT):

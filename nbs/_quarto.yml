@@ -1,7 +1,7 @@
 project:
   type: website
   output-dir: _docs
-  render: [index.ipynb, lessons/*.ipynb, guides/*.ipynb, api/*.ipynb] # not what running them leaves behind
+  render: [index.ipynb, lessons/*.ipynb, guides/*.ipynb, "api/**/*.ipynb"] # not what running them leaves behind
 
 from: markdown+lists_without_preceding_blankline # as Jupyter reads it
 filters: [site/pages.lua]
@@ -57,5 +57,14 @@ website:
       - section: Reference
         contents:
           - api/index.ipynb
-          - section: Modules
+          - section: Basics
             contents: [{ auto: ["api/*.ipynb", "!api/index.ipynb"] }]
+          - { section: data, contents: api/data/*.ipynb }
+          - { section: llm, contents: api/llm/*.ipynb }
+          - { section: engine, contents: api/engine/*.ipynb }
+          - { section: engine/fast, contents: api/engine/fast/*.ipynb }
+          - { section: train, contents: api/train/*.ipynb }
+          - { section: measure, contents: api/measure/*.ipynb }
+          - { section: views, contents: api/views/*.ipynb }
+          - { section: course, contents: api/course/*.ipynb }
+          - { section: apps, contents: api/apps/*.ipynb }

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import tiny
-    from .data import Example, read_prompts
+    from .data.examples import Example, read_prompts
     from .errors import OdistillError
-    from .evaluation import Evaluation, evaluate
-    from .explorer import beta_explorer
-    from .form import settings_form
-    from .grading import Trace, grade
+    from .measure.evaluation import Evaluation, evaluate
+    from .course.explorer import beta_explorer
+    from .apps.form import settings_form
+    from .engine.grading import Trace, grade
     from .losses import divergence
-    from .methods import finetune, off_policy, on_policy, reinforce
-    from .models import Model, load
-    from .preflight import Report, check
-    from .report import compare_runs
-    from .runs import Run, load_run
-    from .widgets import playground
+    from .train.calls import finetune, off_policy, on_policy, reinforce
+    from .llm.models import Model, load
+    from .measure.checking import Report, check
+    from .views.run import compare_runs
+    from .train.runs import Run, load_run
+    from .apps.playground import playground
 
 __all__ = [
     "Evaluation",
@@ -49,19 +49,19 @@ __all__ = [
 
 # Names load on first use, so that `import odistill` and `odistill --help` do not wait for torch.
 _MODULES = {
-    "data": ["Example", "read_prompts"],
+    "data.examples": ["Example", "read_prompts"],
     "errors": ["OdistillError"],
-    "evaluation": ["Evaluation", "evaluate"],
-    "explorer": ["beta_explorer"],
-    "form": ["settings_form"],
-    "grading": ["Trace", "grade"],
+    "measure.evaluation": ["Evaluation", "evaluate"],
+    "course.explorer": ["beta_explorer"],
+    "apps.form": ["settings_form"],
+    "engine.grading": ["Trace", "grade"],
     "losses": ["divergence"],
-    "methods": ["finetune", "off_policy", "on_policy", "reinforce"],
-    "models": ["Model", "load"],
-    "preflight": ["Report", "check"],
-    "report": ["compare_runs"],
-    "runs": ["Run", "load_run"],
-    "widgets": ["playground"],
+    "train.calls": ["finetune", "off_policy", "on_policy", "reinforce"],
+    "llm.models": ["Model", "load"],
+    "measure.checking": ["Report", "check"],
+    "views.run": ["compare_runs"],
+    "train.runs": ["Run", "load_run"],
+    "apps.playground": ["playground"],
 }
 
 

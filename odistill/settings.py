@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Auto', 'PATH_SETTINGS', 'TOY_PARAMETERS', 'Common', 'Settings', 'make_settings']
 
-# %% ../nbs/api/settings.ipynb #fbcbcc98
+# %% ../nbs/api/settings.ipynb #585345f7
 import difflib
 import math
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from .data import Prompts
+from .data.examples import Prompts
+from .data.scores import Score
 from .errors import OdistillError
-from .scores import Score
 
 # %% ../nbs/api/settings.ipynb #d81c7a42
 Auto: TypeAlias = Literal["auto"]

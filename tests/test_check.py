@@ -9,12 +9,14 @@ from helpers import FAMILIES, TEMPLATE, byte_tokenizer, random_model
 from transformers import AutoConfig
 
 import odistill as od
-from odistill import checks, cost, tiny
-from odistill.adapters import trainable
-from odistill.chat import Chat
+from odistill import tiny
 from odistill.errors import OdistillWarning
-from odistill.models import describe
+from odistill.llm.adapters import trainable
+from odistill.llm.chat import Chat
+from odistill.llm.models import describe
 from odistill.settings import make_settings
+from odistill.train import cost
+from odistill.train import rules as checks
 
 PROMPTS = [f"Question {number}?" for number in range(10, 50)]
 ROWS = [{"prompt": prompt, "answer": "Yes"} for prompt in PROMPTS]

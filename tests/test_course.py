@@ -2,7 +2,7 @@ import nbformat
 import pytest
 from nbformat.sign import NotebookNotary
 
-from odistill import course
+from odistill.apps import lessons as course
 from odistill.errors import OdistillError, OdistillWarning
 
 

@@ -11,9 +11,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from odistill.data import Example, read_documents, read_prompts
+from odistill.data.examples import Example, read_documents, read_prompts
+from odistill.data.formats import MAX_CHARACTERS, MAX_NESTING
 from odistill.errors import OdistillError, OdistillWarning
-from odistill.readers import MAX_CHARACTERS, MAX_NESTING
 
 FILES = Path(__file__).parent / "fixtures" / "prompt_files"
 PAIRS = [

@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import odistill as od
-from odistill import memory
-from odistill.adapters import trainable
-from odistill.reading import reading
-from odistill.sampling import pick, plain_sample, sample
-from odistill.scoring import Row, answer_logits, score_rows
+from odistill.engine.comparing import Row, answer_logits, score_rows
+from odistill.engine.fast import memory
+from odistill.engine.fast.halves import reading
+from odistill.engine.sampling import pick, plain_sample, sample
+from odistill.llm.adapters import trainable
 
 
 def recurrent():

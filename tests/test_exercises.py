@@ -6,8 +6,8 @@ import nbformat
 import pytest
 import torch
 
+from odistill.course.exercises import all_exercises, check, verdict
 from odistill.errors import OdistillError
-from odistill.exercises import all_exercises, check, verdict
 
 EXERCISES = all_exercises()
 LESSONS = sorted((Path(__file__).parents[1] / "nbs" / "lessons").glob("*.ipynb"))

@@ -6,7 +6,8 @@ from helpers import random_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from odistill import OdistillError, Trace, divergence, grade, grading
+from odistill import OdistillError, Trace, divergence, grade
+from odistill.engine import grading
 
 
 @pytest.fixture(scope="module")

@@ -46,7 +46,7 @@ def test_the_library_imports_only_what_a_plain_install_brings():
             except PackageNotFoundError:
                 pass
     imported, providers = set(), packages_distributions()
-    for file in ROOT.glob("odistill/*.py"):
+    for file in ROOT.glob("odistill/**/*.py"):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}

@@ -8,7 +8,8 @@ import nbformat
 import pytest
 
 import odistill as od
-from odistill import cli, flags
+from odistill.apps import commands as cli
+from odistill.apps import flags
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,13 +7,14 @@ import torch
 from helpers import FAMILIES, adapted, byte_tokenizer, ids, logits, random_model
 
 import odistill as od
-from odistill import methods, training
-from odistill.adapters import fingerprint
+from odistill.engine.comparing import Row, answer_logits, score_rows
+from odistill.engine.sampling import sample
 from odistill.errors import OdistillWarning
-from odistill.monitoring import split
-from odistill.sampling import sample
-from odistill.scoring import Row, answer_logits, score_rows
+from odistill.llm.adapters import fingerprint
 from odistill.settings import make_settings
+from odistill.train import calls as methods
+from odistill.train import loop as training
+from odistill.train.validation import split
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")  # random models rarely stop
 
@@ -242,7 +243,9 @@ def test_running_out_of_memory_names_the_setting(part, setting, monkeypatch):
     teacher, student = random_model(seed=1), random_model()
 
     def exhaust(record):
-        monkeypatch.setattr(f"odistill.reading.Reader.{part}", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        monkeypatch.setattr(
+            f"odistill.engine.fast.halves.Reader.{part}", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        )
 
     with pytest.raises(od.OdistillError, match=f"out of memory.*Lower {setting}"):
         distil(teacher=teacher, student=student, callback=exhaust)

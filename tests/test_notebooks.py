@@ -14,7 +14,9 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "nbs"
 LESSONS = sorted(NOTEBOOKS.glob("lessons/*.ipynb"))
-PAGES = sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("api/*.ipynb"), *NOTEBOOKS.glob("guides/*.ipynb")])
+PAGES = sorted(
+    path for path in set(NOTEBOOKS.rglob("*.ipynb")) - set(LESSONS) if ".ipynb_checkpoints" not in path.parts
+)
 NOT_RUN = re.compile(r"^# ?\| *(slow\b|eval: *false)", re.MULTILINE)
 
 

@@ -10,9 +10,9 @@ import pytest
 from made_up_runs import HOSTILE, made_up_run
 
 from odistill import OdistillError, compare_runs
-from odistill.curves import LivePlot, charts, draw
-from odistill.plots import plot_runs
-from odistill.report import run_html
+from odistill.views.charts import LivePlot, charts, draw
+from odistill.views.figures import plot_runs
+from odistill.views.run import run_html
 
 ODD_RUNS = {
     "no steps": {"history": [], "validations": [], "best_step": None, "finished": False},
@@ -123,7 +123,7 @@ def test_a_comparison_saves_as_one_file(tmp_path):
 
 
 def test_html_needs_neither_matplotlib_nor_torch():
-    code = "import json, sys, odistill.report; print(json.dumps(list(sys.modules)))"
+    code = "import json, sys, odistill.views.run; print(json.dumps(list(sys.modules)))"
     loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
     assert not {"matplotlib", "torch"} & set(loaded)
 
@@ -136,7 +136,7 @@ def test_the_live_plot_is_throttled_and_leaves_nothing(monkeypatch):
         return type("Handle", (), {"update": lambda self, bundle, raw: shown.append(bundle)})()
 
     monkeypatch.setattr("IPython.display.display", display)
-    monkeypatch.setattr("odistill.curves.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("odistill.views.charts.time.monotonic", lambda: clock[0])
     run, live = made_up_run(), LivePlot(40)
     for step in range(1, 41):
         clock[0] += 0.125

@@ -16,10 +16,10 @@ import torch
 from helpers import logits, random_model, stop_after
 
 import odistill as od
-from odistill import folders
-from odistill.adapters import fingerprint
 from odistill.errors import OdistillWarning
-from odistill.sources import Origin
+from odistill.llm.adapters import fingerprint
+from odistill.llm.sources import Origin
+from odistill.train import folders
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")  # random models rarely stop
 
@@ -189,7 +189,7 @@ def test_a_run_resumes_from_the_folder_as_it_is_at_any_moment(tmp_path, monkeypa
 def test_kill_9_in_the_middle_of_a_save(tmp_path):
     script = f"""
 import os, test_runs
-from odistill import folders
+from odistill.train import folders
 def die(tensors, path):
     path.write_bytes(b"half")
     os.kill(os.getpid(), 9)
@@ -270,7 +270,7 @@ def test_overwrite_never_deletes_the_runs_own_student(tmp_path):
 
 
 def test_full_weights_from_a_run_are_not_rounded(monkeypatch):
-    monkeypatch.setattr("odistill.sources.fast_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr("odistill.llm.sources.fast_dtype", lambda device: torch.bfloat16)
     assert od.load(HERE / "fixtures" / "run_format_1").network.dtype == torch.float32
 
 

@@ -4,9 +4,9 @@ import random
 import numpy as np
 import pytest
 
-from odistill.data import Example
+from odistill.data.examples import Example
+from odistill.data.scores import SCORES, scorer, words
 from odistill.errors import OdistillError
-from odistill.scores import SCORES, scorer, words
 
 
 def example(answer):

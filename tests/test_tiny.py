@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from odistill import tiny
-from odistill.data import read_prompts
+from odistill.data.examples import read_prompts
 from odistill.errors import OdistillError, OdistillWarning
 
 QUICK = tiny.Recipe("quick", width=8, steps=2)

@@ -9,7 +9,7 @@ import pytest
 from helpers import random_model
 
 from odistill import OdistillError, Trace, grade
-from odistill.token_view import trace_figure, trace_html
+from odistill.views.trace import trace_figure, trace_html
 
 HOSTILE = '<think>\n$x$ `a` "b" &amp; </script><img src=x>\t  🙂 שלום $\\oops$'
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from helpers import random_model
 
-from odistill import OdistillError, playground, widgets
+from odistill import OdistillError, playground
+from odistill.apps import playground as widgets
 
 
 @pytest.fixture

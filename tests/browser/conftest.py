@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import need
 
-from odistill import views
+from odistill.views import frame as views
 
 PHONE = {"viewport": {"width": 375, "height": 740}, "has_touch": True, "is_mobile": True}
 DESKTOP = {"viewport": {"width": 960, "height": 800}}

@@ -6,10 +6,10 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 from playwright.sync_api import expect
 
 from odistill import beta_explorer
-from odistill.report import run_html
+from odistill.views.run import run_html
 
 LIVE = """
-from odistill.curves import LivePlot
+from odistill.views.charts import LivePlot
 
 live, history = LivePlot(total_steps=9, interval=0), [{"step": n, "loss": 1 / n} for n in range(1, 10)]
 for step in range(1, 6):

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from odistill import beta_explorer
-from odistill.bumps import bump, one_token, two_bumps
+from odistill.course.bumps import bump, one_token, two_bumps
 
 TEACHERS = {"bumps": two_bumps(), "token": one_token()}
 

@@ -2,8 +2,8 @@ from made_up_runs import HOSTILE, made_up_run
 from playwright.sync_api import expect
 
 from odistill import beta_explorer, compare_runs, load_run, on_policy, tiny
-from odistill.curves import number
-from odistill.report import run_html
+from odistill.views.charts import number
+from odistill.views.run import run_html
 
 
 def plot(page, title):

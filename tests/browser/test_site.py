@@ -119,7 +119,7 @@ def test_no_internal_link_is_broken(site, pages):
 
 
 def test_every_notebook_is_a_page_and_the_sidebar_starts_with_the_course(site, pages):
-    notebooks = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")]
+    notebooks = [path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     assert len(pages) == len(notebooks)
     listed = [link["href"].removeprefix("./") for link in parsed(site / "index.html").select("#quarto-sidebar a[href]")]
     lessons = [f"lessons/{lesson.stem[3:]}.html" for lesson in sorted(ROOT.glob("nbs/lessons/*.ipynb"))]

@@ -7,7 +7,7 @@ from helpers import random_model
 from playwright.sync_api import expect
 
 from odistill import grade, tiny
-from odistill.token_view import trace_html
+from odistill.views.trace import trace_html
 
 HOSTILE = '<think>\n$x$ `a` &amp; </script><img src=x onerror="boom()"><!--\t  🙂 日本\nשלום עולם'
 TEXT = "The cat sat on the mat, and then it went out for a walk in the rain. " * 3

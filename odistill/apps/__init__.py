@@ -1,0 +1,1 @@
+"""The commands, the notebook panels and the demo"""

@@ -1,0 +1,1 @@
+"""Examples, file formats, scores and safe writes"""

@@ -1,0 +1,1 @@
+"""Models at work: sampling, reading, comparing, teachers and grading"""

@@ -1,0 +1,1 @@
+"""The speed tricks, each equal to a plain twin"""

@@ -1,0 +1,1 @@
+"""A model, its chat format, the hub and adapters"""

@@ -1,0 +1,1 @@
+"""Evaluating models, and checking a run before it starts"""

@@ -1,0 +1,1 @@
+"""Training. Start with `loop`: sample, read, compare, update"""

@@ -1,0 +1,1 @@
+"""Results as HTML, text and figures. A view never runs a model"""
