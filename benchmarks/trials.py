@@ -177,19 +177,20 @@ def loss_memory(tokens: int) -> dict[str, Any]:
     import psutil
 
     from odistill.engine.comparing import through_heads
-    from odistill.engine.fast.halves import Reader
+    from odistill.engine.fast.halves import Halves
 
-    readers = []
+    halves = []
     for name in (STUDENT, STUDENT):
         network = qwen_shaped(name, layers=1).requires_grad_(False)
         model: Any = SimpleNamespace(network=network, device=network.device, vocab_size=151_936)
-        readers.append(Reader(model, bare_head=True))
+        halves.append(Halves(model, bare_head=True))
     base = (torch.cuda.memory_allocated() if GPU else psutil.Process().memory_info().rss) / 1e9
     if GPU:
         torch.cuda.reset_peak_memory_stats()
     elif sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak of building the models
-    student, teacher = ((reader, torch.randn(tokens, 896, device=DEVICE, dtype=DTYPE)) for reader in readers)
+    own, read = (torch.randn(tokens, 896, device=DEVICE, dtype=DTYPE) for _ in halves)
+    student, teacher = (halves[0], own), (halves[1].logits, read)
     ids, weights, start = torch.zeros(tokens, dtype=torch.long), torch.ones(tokens, device=DEVICE), now()
     through_heads(lambda c: od.divergence(teacher=c.teacher, student=c.student), ids, weights, student, teacher, 1.0)
     states = 3 * student[1].nbytes / 1e9  # each model's, and the gradient

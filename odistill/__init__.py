@@ -3,21 +3,23 @@
 __version__ = "0.1.0"
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import tiny
     from .data.examples import Example, read_prompts
-    from .errors import OdistillError
+    from .errors import OdistillError, OdistillWarning
     from .measure.evaluation import Evaluation, evaluate
     from .course.explorer import beta_explorer
     from .apps.form import settings_form
-    from .engine.grading import Trace, grade
+    from .engine.grading import grade
+    from .engine.traces import Trace
     from .losses import divergence
     from .train.calls import finetune, off_policy, on_policy, reinforce
     from .llm.models import Model, load
     from .measure.checking import Report, check
-    from .views.run import compare_runs
+    from .views.comparison import compare_runs
     from .train.runs import Run, load_run
     from .apps.playground import playground
 
@@ -26,6 +28,7 @@ __all__ = [
     "Example",
     "Model",
     "OdistillError",
+    "OdistillWarning",
     "Report",
     "Run",
     "Trace",
@@ -50,27 +53,28 @@ __all__ = [
 # Names load on first use, so that `import odistill` and `odistill --help` do not wait for torch.
 _MODULES = {
     "data.examples": ["Example", "read_prompts"],
-    "errors": ["OdistillError"],
+    "errors": ["OdistillError", "OdistillWarning"],
     "measure.evaluation": ["Evaluation", "evaluate"],
     "course.explorer": ["beta_explorer"],
     "apps.form": ["settings_form"],
-    "engine.grading": ["Trace", "grade"],
+    "engine.grading": ["grade"],
+    "engine.traces": ["Trace"],
     "losses": ["divergence"],
     "train.calls": ["finetune", "off_policy", "on_policy", "reinforce"],
     "llm.models": ["Model", "load"],
     "measure.checking": ["Report", "check"],
-    "views.run": ["compare_runs"],
+    "views.comparison": ["compare_runs"],
     "train.runs": ["Run", "load_run"],
     "apps.playground": ["playground"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "tiny":
-        return import_module(".tiny", __name__)
     for module, names in _MODULES.items():
         if name in names:
             return getattr(import_module(f".{module}", __name__), name)
+    if name.isidentifier() and name[0] != "_" and find_spec(f".{name}", __name__):  # `tiny`, or a released path
+        return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

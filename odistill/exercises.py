@@ -1,3 +1,5 @@
 """A released import path."""
 
-from .course.exercises import check as check
+from .course.exercises import print_verdict
+
+check = print_verdict

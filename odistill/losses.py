@@ -29,7 +29,7 @@ def _mixed(teacher_logp: Tensor, student_logp: Tensor, beta: float) -> Tensor:
     student_side = _expect(student_logp, -torch.logaddexp(log_beta - gap, log_rest))  # KL(S‖M)
     return beta * teacher_side + (1 - beta) * student_side
 
-# %% ../nbs/api/losses.ipynb #aba84b7e
+# %% ../nbs/api/losses.ipynb #71365740
 def divergence(
     *,
     teacher: Tensor,  # Logits `[..., vocabulary]`; no gradient reaches them
@@ -39,7 +39,7 @@ def divergence(
     normalize: bool = False,  # Divide the middle case by β(1−β), so that it meets the two KLs
 ) -> Tensor:  # Nats `[...]`, in at least single precision
     "The divergence between teacher and student at each position, differentiable in the student."
-    _check(teacher, student, beta, softmax_temperature)
+    _refuse_misuse(teacher, student, beta, softmax_temperature)
     dtype = torch.promote_types(student.dtype, torch.float32)
     delicate = 0 < beta * (1 - beta) < 0.005 and student.device.type != "mps"  # the terms nearly cancel
     teacher, student = (x.to(student.device, torch.float64 if delicate else dtype) for x in (teacher.detach(), student))
@@ -54,8 +54,8 @@ def divergence(
         nats = _mixed(teacher_logp, student_logp, beta) / (beta * (1 - beta) if normalize else 1)
     return (nats - nats.detach().clamp_max(0)).to(dtype)  # rounding never takes it below zero
 
-# %% ../nbs/api/losses.ipynb #30550f03
-def _check(teacher: Tensor, student: Tensor, beta: float, softmax_temperature: float) -> None:
+# %% ../nbs/api/losses.ipynb #e8eb309a
+def _refuse_misuse(teacher: Tensor, student: Tensor, beta: float, softmax_temperature: float) -> None:
     if not (isinstance(beta, Real) and 0 <= beta <= 1):
         raise OdistillError(f"beta is {beta!r}. Give a number from 0 (forward KL) to 1 (reverse KL).")
     if not (isinstance(softmax_temperature, Real) and 0 < softmax_temperature < math.inf):

@@ -1,3 +1,4 @@
 """A released import path."""
 
 from .llm.models import *
+from .llm.outlines import *

@@ -13,10 +13,10 @@ from odistill import tiny
 from odistill.errors import OdistillWarning
 from odistill.llm.adapters import trainable
 from odistill.llm.chat import Chat
-from odistill.llm.models import describe
+from odistill.llm.outlines import describe
 from odistill.settings import make_settings
-from odistill.train import cost
-from odistill.train import rules as checks
+from odistill.train import cost, rules
+from odistill.train.plan import make_plan
 
 PROMPTS = [f"Question {number}?" for number in range(10, 50)]
 ROWS = [{"prompt": prompt, "answer": "Yes"} for prompt in PROMPTS]
@@ -33,9 +33,7 @@ def with_tokenizer(**options):
 
 
 def require(prompts, method="on_policy", *, teacher=None, student, validation=None, **settings):
-    held = od.read_prompts(validation) if validation else ()
-    given = make_settings(method, **settings)
-    checks.require(od.read_prompts(prompts), teacher=teacher, student=student, settings=given, validation=held)
+    rules.require(make_plan(prompts, teacher, student, make_settings(method, validation=validation, **settings)))
 
 
 def says(messages, *words):
@@ -128,7 +126,7 @@ def test_many_short_rows_are_not_tokenized_one_by_one(models, monkeypatch):
     calls, render = [], Chat.render
     monkeypatch.setattr(Chat, "render", lambda *given: calls.append(1) or render(*given))
     rows = [od.Example([{"role": "user", "content": f"Question {number}"}]) for number in range(100_000)]
-    checks.require(rows, **models, settings=make_settings("on_policy"), validation=od.read_prompts(["Another"]))
+    require(rows, **models, validation=["Another"])
     assert 0 < len(calls) < 20
 
 

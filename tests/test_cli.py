@@ -137,7 +137,7 @@ def test_grade_prints_the_trace(odistill, answer):
 
 
 def test_check_and_a_refused_run_load_no_weights_even_with_a_note(odistill, folders, monkeypatch):
-    monkeypatch.setattr(models.Source, "network", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(models, "open_network", lambda *_: pytest.fail("weights were loaded"))
     given = f"sums.txt --teacher {folders['big']} --teacher-note 'Be brief.' --max-practice-tokens 8 --student"
     odistill(f"check {given} {folders['small']} --dtype bfloat16")
     odistill(f"check sums.txt --method finetune --documents --student {folders['small']}")
@@ -146,11 +146,12 @@ def test_check_and_a_refused_run_load_no_weights_even_with_a_note(odistill, fold
     assert "vocabular" in odistill(f"on-policy {given} {folders['foreign']}", status=1).err
 
 
-def test_a_noted_teacher_shares_the_weights_of_its_student(folders):
-    name = folders["big"].strip("'")
-    pair = cli._Models({"teacher_note": "Be brief."}).take({"teacher": name, "student": name})
-    assert pair["teacher"].network is pair["student"].network
-    assert (pair["teacher"].note, pair["student"].note) == ("Be brief.", None)
+def test_a_noted_teacher_shares_the_weights_of_its_student(odistill, folders, monkeypatch):
+    opened, load = [], models.open_network
+    monkeypatch.setattr(models, "open_network", lambda *given: opened.append(1) or load(*given))
+    both = f"--teacher {folders['big']} --student {folders['big']} --dtype float32"
+    odistill(f"on-policy sums.txt {both} --teacher-note 'Be brief.' {SHORT} --max-practice-tokens 2 --out run")
+    assert len(opened) == 1 and [model["note"] for model in od.load_run("run").models.values()] == [None, "Be brief."]
 
 
 @pytest.mark.parametrize(
@@ -212,7 +213,7 @@ def test_ctrl_c_keeps_the_run_and_says_how_to_resume(odistill, tmp_path):
         time.sleep(0.02)
     process.send_signal(signal.SIGINT)
     message = process.communicate()[1]
-    assert process.returncode == 130 and "Traceback" not in message
+    assert process.returncode == -signal.SIGINT and "Traceback" not in message
     assert not od.load_run("runs/on-policy").finished
     odistill(f"{line} {message.rpartition('the same command with')[2]}")
     assert [record["step"] for record in od.load_run("runs/on-policy").history] == list(range(1, 151))

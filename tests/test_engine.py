@@ -8,9 +8,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import odistill as od
-from odistill.engine.comparing import Row, answer_logits, score_rows
+from odistill.engine.comparing import compare
 from odistill.engine.fast import memory
-from odistill.engine.fast.halves import reading
+from odistill.engine.fast.halves import halves_of
+from odistill.engine.reading import Transcript, answer_logits, read
 from odistill.engine.sampling import pick, plain_sample, sample
 from odistill.llm.adapters import trainable
 
@@ -45,7 +46,7 @@ def model(request):
     torch.manual_seed(0)
     build, packs, bare_head = MODELS[request.param]
     model = build()
-    with reading(model) as reader:
+    with halves_of(model) as reader:
         assert (reader.packs, reader.bare_head) == (packs, bare_head)
     return model
 
@@ -57,8 +58,8 @@ def random_rows(seed):
     def some(most):
         return rng.integers(0, 4, rng.integers(1, most)).tolist()
 
-    rows = [Row([7, 8, *some(8)], some(9), teacher_prompt=[9, *some(12)]) for _ in range(5)]
-    return [*rows, rows[0], Row([7], [2], teacher_prompt=[9])]
+    rows = [Transcript([7, 8, *some(8)], some(9), teacher_prompt=[9, *some(12)]) for _ in range(5)]
+    return [*rows, rows[0], Transcript([7], [2], teacher_prompt=[9])]
 
 
 def gradients(student):
@@ -84,7 +85,9 @@ def assert_scores_like_the_definition(student, rows, **options):
         assert len(chunk.student) <= 5
         return od.divergence(teacher=chunk.teacher, student=chunk.student, beta=0.3)
 
-    fast, _ = score_rows(rows, objective, student=student, teacher=teacher, scale=1 / count, **options)
+    fast, _ = compare(
+        student, rows, read(teacher, rows, options.get("micro_batch_size")), objective, scale=1 / count, **options
+    )
     torch.testing.assert_close(torch.cat(fast), torch.cat(plain).detach(), atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(gradients(student), expected, atol=1e-4 * expected.abs().max().item(), rtol=1e-3)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import random_model
 
-from odistill.engine.comparing import answer_logits
+from odistill.engine.reading import answer_logits
 from odistill.engine.sampling import sample
 from odistill.errors import OdistillError, OdistillWarning
 from odistill.losses import divergence

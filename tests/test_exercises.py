@@ -6,10 +6,11 @@ import nbformat
 import pytest
 import torch
 
-from odistill.course.exercises import all_exercises, check, verdict
+from odistill.course.exercises import verdict
+from odistill.course.solutions import EXERCISES
 from odistill.errors import OdistillError
+from odistill.exercises import check
 
-EXERCISES = all_exercises()
 LESSONS = sorted((Path(__file__).parents[1] / "nbs" / "lessons").glob("*.ipynb"))
 
 

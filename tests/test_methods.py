@@ -7,14 +7,15 @@ import torch
 from helpers import FAMILIES, adapted, byte_tokenizer, ids, logits, random_model
 
 import odistill as od
-from odistill.engine.comparing import Row, answer_logits, score_rows
+from odistill.engine.comparing import compare
+from odistill.engine.reading import Transcript, answer_logits
 from odistill.engine.sampling import sample
 from odistill.errors import OdistillWarning
 from odistill.llm.adapters import fingerprint
 from odistill.settings import make_settings
-from odistill.train import calls as methods
-from odistill.train import loop as training
-from odistill.train.validation import split
+from odistill.train import learner, loop, writers
+from odistill.train.inputs import hold_out
+from odistill.train.processes import Team
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")  # random models rarely stop
 
@@ -36,7 +37,7 @@ def losses(run):
 def rows(monkeypatch):
     """Every row that gets scored."""
     seen = []
-    monkeypatch.setattr(training, "score_rows", lambda rows, *a, **k: seen.extend(rows) or score_rows(rows, *a, **k))
+    monkeypatch.setattr(learner, "compare", lambda *a, **k: seen.extend(a[1]) or compare(*a, **k))
     return seen
 
 
@@ -183,14 +184,14 @@ def test_reinforce_raises_the_reward_and_weighs_answers_within_their_group(rows)
 
 
 def test_the_best_validated_student_is_kept(tmp_path):
-    values, snapshots, write = iter([0.1, 0.2, 0.9, 0.3]), [], methods._practice
+    values, snapshots, write = iter([0.1, 0.2, 0.9, 0.3]), [], writers.practice
 
-    def spy(job, writer, slots):
+    def spy(plan, writer, teacher, slots):
         snapshots.extend([logits(writer)] if slots else [])
-        return write(job, writer, slots)
+        return write(plan, writer, teacher, slots)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(methods, "_practice", spy)
+        patch.setattr(writers, "practice", spy)
         run = distil(steps=3, validation=["e"], validate_every=1, score=lambda e, text: next(values), out=tmp_path)
     assert run.best_step == 2 and [record["validation"] for record in run.history] == [0.2, 0.9, 0.3]
     assert torch.equal(logits(run.student), snapshots[2]) and torch.equal(logits(od.load(tmp_path)), snapshots[2])
@@ -213,7 +214,7 @@ def test_watch_needs_no_teacher(tmp_path):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_split_keeps_duplicates_on_one_side(seed):
     texts = [str(number) for number in np.random.default_rng(seed).integers(0, 12, 40)]
-    kept, held = split(od.read_prompts(texts), 0.25, seed)
+    kept, held = hold_out(od.read_prompts(texts), 0.25, seed)
     assert held and not {e.prompt for e in kept} & {e.prompt for e in held}
     assert sorted(e.prompt for e in kept + held) == sorted(texts)
 
@@ -238,13 +239,13 @@ def test_runs_warn_of_cut_and_repeating_answers():
         assert sum(sign in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("part, setting", [("read", "batch_size"), ("hidden", "micro_batch_size")])
+@pytest.mark.parametrize("part, setting", [("states", "batch_size"), ("hidden", "micro_batch_size")])
 def test_running_out_of_memory_names_the_setting(part, setting, monkeypatch):
     teacher, student = random_model(seed=1), random_model()
 
     def exhaust(record):
         monkeypatch.setattr(
-            f"odistill.engine.fast.halves.Reader.{part}", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+            f"odistill.engine.fast.halves.Halves.{part}", lambda *_: torch.empty(2**60, dtype=torch.uint8)
         )
 
     with pytest.raises(od.OdistillError, match=f"out of memory.*Lower {setting}"):
@@ -310,10 +311,13 @@ def test_micro_batches_weigh_tokens_and_not_rows():
         student = torch.where(chunk.tokens[:, None] == 5, guess, teacher) + 0 * chunk.student[:, :2]
         return od.divergence(teacher=teacher.expand_as(student), student=student, beta=0)
 
-    method = training.Method(lambda *_: [Row([1], [5]), Row([1], [6, 6, 6])], objective)
     settings = make_settings("finetune", micro_batch_size=1).resolve(parameters=1, device="cpu", rows=2)
-    trainer = training.Trainer(random_model(), method, settings, 2, training.Team())
-    assert trainer.step()["loss"] == pytest.approx(0.092016, abs=1e-6)
+    transcripts = [Transcript([1], [5]), Transcript([1], [6, 6, 6])]
+    trainer = loop.Trainer(
+        learner.Learner(random_model(), settings, 2, Team()), lambda *_: transcripts, None, objective
+    )
+    trainer.step()
+    assert trainer.learner.history[0]["loss"] == pytest.approx(0.092016, abs=1e-6)
 
 
 def test_fp16_gradients_do_not_underflow():

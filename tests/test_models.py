@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import odistill as od
 from odistill.errors import OdistillWarning
 from odistill.llm.adapters import fingerprint
-from odistill.llm.models import describe, pair
+from odistill.llm.outlines import describe
+from odistill.llm.pairs import pair
 
 HELLO = [{"role": "user", "content": "Hi"}]
 SYSTEM = [{"role": "system", "content": "Rules"}, *HELLO]

@@ -10,7 +10,8 @@ import pytest
 from made_up_runs import HOSTILE, made_up_run
 
 from odistill import OdistillError, compare_runs
-from odistill.views.charts import LivePlot, charts, draw
+from odistill.train.hooks import LivePlot
+from odistill.views.charts import charts, draw
 from odistill.views.figures import plot_runs
 from odistill.views.run import run_html
 
@@ -135,13 +136,16 @@ def test_the_live_plot_is_throttled_and_leaves_nothing(monkeypatch):
         shown.append(bundle)
         return type("Handle", (), {"update": lambda self, bundle, raw: shown.append(bundle)})()
 
-    monkeypatch.setattr("IPython.display.display", display)
-    monkeypatch.setattr("odistill.views.charts.time.monotonic", lambda: clock[0])
-    run, live = made_up_run(), LivePlot(40)
-    for step in range(1, 41):
+    monkeypatch.setattr("odistill.train.hooks.display", display)
+    monkeypatch.setattr("odistill.train.hooks.time.monotonic", lambda: clock[0])
+    live = LivePlot(run := made_up_run())
+    history, run.history = run.history, []
+    live.start()
+    for record in history:
         clock[0] += 0.125
-        live.update(run.history[:step], run.validations[: step // 10 + 1])
-    live.close()
+        run.history.append(record)
+        live.stepped(record)
+    live.end()
     assert [re.search(r"step (\d+) of 40", bundle["text/html"])[1] for bundle in shown[:-1]] == "8 16 24 32 40".split()
     assert shown[-1] == {}
 

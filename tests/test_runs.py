@@ -19,7 +19,7 @@ import odistill as od
 from odistill.errors import OdistillWarning
 from odistill.llm.adapters import fingerprint
 from odistill.llm.sources import Origin
-from odistill.train import folders
+from odistill.train import checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")  # random models rarely stop
 
@@ -152,7 +152,7 @@ def test_a_failing_teacher_is_never_asked_twice(tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
-    def fill(tensors, path):
+    def fill(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -160,7 +160,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
         train(
             out=tmp_path / "a",
             save_every=2,
-            callback=lambda r: r["step"] == 2 and patch.setattr(folders, "save_file", fill),
+            callback=lambda r: r["step"] == 2 and patch.setattr(checkpoints, "save_file", fill),
         )
     steps = []
     resumed = train(out=tmp_path / "a", resume=True, callback=lambda record: steps.append(record["step"]))
@@ -189,12 +189,12 @@ def test_a_run_resumes_from_the_folder_as_it_is_at_any_moment(tmp_path, monkeypa
 def test_kill_9_in_the_middle_of_a_save(tmp_path):
     script = f"""
 import os, test_runs
-from odistill.train import folders
-def die(tensors, path):
+from odistill.train import checkpoints
+def die(tensors, path, metadata):
     path.write_bytes(b"half")
     os.kill(os.getpid(), 9)
 test_runs.train(out={str(tmp_path / "a")!r}, save_every=2,
-                callback=lambda record: record["step"] == 3 and setattr(folders, "save_file", die))
+                callback=lambda record: record["step"] == 3 and setattr(checkpoints, "save_file", die))
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=HERE).returncode == -9
     with pytest.raises(od.OdistillError, match="resume=True"):

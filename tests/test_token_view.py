@@ -9,7 +9,8 @@ import pytest
 from helpers import random_model
 
 from odistill import OdistillError, Trace, grade
-from odistill.views.trace import trace_figure, trace_html
+from odistill.views.trace import trace_html
+from odistill.views.trace_figure import trace_figure
 
 HOSTILE = '<think>\n$x$ `a` "b" &amp; </script><img src=x>\t  🙂 שלום $\\oops$'
 

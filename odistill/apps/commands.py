@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['Flags', 'main']
 
-# %% ../../nbs/api/apps/commands.ipynb #59650f5f
+# %% ../../nbs/api/apps/commands.ipynb #1362c41f
 import io
+import math
 import os
 import re
 import runpy
 import shlex
+import signal
 import sys
 import time
 import warnings
-from contextlib import redirect_stdout
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,9 @@ import odistill as od
 from .flags import parse
 from ..data.examples import Example, read_prompts
 from ..errors import OdistillError
-from ..settings import PATH_SETTINGS, make_settings
+from ..methods import METHODS
+from ..settings import make_settings
+from ..stopping import die_by, listening, pressed
 
 # %% ../../nbs/api/apps/commands.ipynb #fd426bda
 Flags = dict[str, Any]
@@ -72,41 +76,23 @@ def _read_inputs(flags: Flags, held_out: bool = False, answers: bool = False) ->
         flags["watch"] = flags["watch"][0]  # may name a file
     return source and _prompts(source, columns, held_out, answers)
 
-# %% ../../nbs/api/apps/commands.ipynb #ced58b54
-class _Models:
-    "Turns names into models. A teacher and a student from one source share its weights."
+# %% ../../nbs/api/apps/commands.ipynb #8bd7e17e
+def _model(name: str, role: str, how: Flags) -> Any:
+    from odistill.llm.outlines import describe
 
-    def __init__(self, flags: Flags, weights: bool = True):
-        self.how, self.weights, self.loaded = _take(flags, *_LOADING), weights, dict[str, Any]()
+    keys = ("device", "dtype", "revision", "chat_options")
+    options = {key: value for key in keys if (value := how.get(f"{role}_{key}", how.get(key)))}
+    source, note = getattr(od.tiny, role)() if name == "tiny" else name, how.get(f"{role}_note")
+    if note:
+        return describe(source, **options).with_note(note)
+    return describe(source, **options) if options else source
 
-    def __call__(self, name: str, role: str) -> Any:
-        keys = ("device", "dtype", "revision", "chat_options")
-        options = {key: value for key in keys if (value := self.how.get(f"{role}_{key}", self.how.get(key)))}
-        note, key = self.how.get(f"{role}_note"), repr((name, role if name == "tiny" else None, options))
-        if key not in self.loaded:
-            source = getattr(od.tiny, role)() if name == "tiny" else name
-            if source is name and not (options or note):
-                return name
-            if source is name and not (self.weights or "revision" in options):
-                return self._outline(name, note, **options)
-            self.loaded[key] = od.load(source, **options)
-        return self.loaded[key].with_note(note)
 
-    def _outline(
-        self, name: str, note: str | None, device: Any = None, dtype: Any = None, chat_options: Any = ()
-    ) -> Any:
-        from odistill.llm.models import describe
-        from odistill.llm.sources import choose_device, fast_dtype, named_dtype
+def _models(flags: Flags, how: Flags) -> Flags:
+    "Take the teacher and the student out of `flags`."
+    return {role: _model(name, role, how) for role, name in _take(flags, "teacher", "student").items()}
 
-        outline, place = describe(name), choose_device(device)
-        chat = replace(outline.chat, note=note, options=outline.chat.options | dict(chat_options))
-        return replace(outline, chat=chat, device=place, dtype=named_dtype(dtype) or fast_dtype(place))
-
-    def take(self, flags: Flags) -> Flags:
-        "The teacher and the student that `flags` names."
-        return {role: self(name, role) for role, name in _take(flags, "teacher", "student").items()}
-
-# %% ../../nbs/api/apps/commands.ipynb #e3f9b1b2
+# %% ../../nbs/api/apps/commands.ipynb #35ef289d
 def _shell(*words: object) -> str:
     quoted = [
         shlex.quote(str(word)) if os.name != "nt" else f'"{word}"' if " " in str(word) else word for word in words
@@ -114,33 +100,56 @@ def _shell(*words: object) -> str:
     return " ".join(map(str, ["odistill", *quoted]))
 
 
-def _new_folder(method: str) -> Path:
-    names = (Path("runs", method.replace("_", "-") + f"-{number}" * (number > 1)) for number in count(1))
-    return next(folder for folder in names if not folder.exists())
+def _free_folder(method: str) -> Path:
+    from odistill.data.files import writing
+
+    with writing(Path("runs")):
+        for number in count(1):
+            with suppress(FileExistsError):
+                (folder := Path("runs", method.replace("_", "-") + f"-{number}" * (number > 1))).mkdir(parents=True)
+                break
+    return folder
 
 
+@contextmanager
+def _out(method: str, flags: Flags) -> Iterator[str]:
+    "Give the run a folder if it has none. Yields the flags that would resume it."
+    from odistill.train.processes import Team
+
+    if "out" in flags:
+        yield "--resume"
+        return
+    team, had_runs = Team(), Path("runs").exists()
+    flags["out"] = team.first(lambda: _free_folder(method))
+    try:
+        yield f"--out {flags['out']} --resume"
+    finally:
+        for folder in [flags["out"], *[Path("runs")] * (not had_runs)] if team.leads else ():
+            with suppress(OSError):
+                folder.rmdir()  # only if it is empty
+
+# %% ../../nbs/api/apps/commands.ipynb #609d6e4a
 def _train(method: str, flags: Flags) -> int:
-    models, names = _Models(flags), _take(flags, "teacher", "student")
-    make_settings(method, **{name: value for name, value in flags.items() if name not in ("prompts", *_COLUMNS)})
-    again = "--resume" if "out" in flags else f"--out {flags.setdefault('out', _new_folder(method))} --resume"
-    prompts = _read_inputs(flags, answers=method == "finetune")
-    if list(models.how) == ["teacher_note"] and "tiny" not in names.values():
-        from odistill.train.rules import require
+    how, names = _take(flags, *_LOADING), _take(flags, "teacher", "student")
+    given = make_settings(method, **{name: flags[name] for name in flags if name not in ("prompts", *_COLUMNS)})
+    from odistill.train.inputs import refuse_deleting
 
-        with warnings.catch_warnings(action="ignore"):  # refuse before the download; the run does the warning
-            require(prompts, **names, settings=make_settings(method, **flags))
-    run = getattr(od, method)(prompts, **models.take(names), **flags)
-    if not run.finished:
-        _tell(f"To go on, run the same command with {again}")
-        return 130
+    refuse_deleting(given, flags["prompts"], flags.get("validation"))
+    prompts, models = _read_inputs(flags, answers=METHODS[method].writer == "you"), _models(names, how)
+    with listening(), _out(method, flags) as again:
+        run = getattr(od, method)(prompts, **models, **flags)
+        if not run.finished:
+            _tell(f"To go on, run the same command{f' with {again}' if run.folder else ''}")
+            return 130
     if values := {validation["step"]: validation["value"] for validation in run.validations}:
         metric, kept = run.validations[0]["metric"], max(values) if run.best_step is None else run.best_step
-        print(f"Validation ({metric}): {values[0]:.3f} before, {values[kept]:.3f} at step {kept}, which is kept.")
+        before, after = (float(math.nan if values[step] is None else values[step]) for step in (0, kept))
+        print(f"Validation ({metric}): {before:.3f} before, {after:.3f} at step {kept}, which is kept.")
     print(f"The run is in {flags['out']}; open its report.html. For a plain transformers model:")
     print(f"  {_shell('export', flags['out'], 'my-model')}")
     return 0
 
-# %% ../../nbs/api/apps/commands.ipynb #93c6497f
+# %% ../../nbs/api/apps/commands.ipynb #2dad607c
 def _show(result: Any, html: str | None = None) -> None:
     print(result)
     if html:
@@ -149,22 +158,22 @@ def _show(result: Any, html: str | None = None) -> None:
 
 
 def _grade(flags: Flags) -> None:
-    page, models = _take(flags, "html"), _Models(flags).take(flags)
+    page, models = _take(flags, "html"), _models(flags, _take(flags, *_LOADING))
     _show(od.grade(**models, **flags), **page)
 
 
 def _check(flags: Flags) -> int:
-    page, models, names = _take(flags, "html"), _Models(flags, weights="probe" in flags), flags.pop("student")
+    page, how, names = _take(flags, "html"), _take(flags, *_LOADING), flags.pop("student")
     method = flags.pop("method", "on_policy").replace("-", "_")
-    prompts, teacher = _read_inputs(flags, answers=method == "finetune"), models.take(flags)
-    students = [models(name, "student") for name in names]
+    prompts = _read_inputs(flags, answers=method in METHODS and METHODS[method].writer == "you")
+    teacher, students = _models(flags, how), [_model(name, "student", how) for name in names]
     report = od.check(prompts, student=students if names[1:] else students[0], method=method, **teacher, **flags)
     _show(report, **page)
     return 0 if report.ok else 1
 
 
 def _evaluate(flags: Flags) -> None:
-    page, models, sources = _take(flags, "html"), _Models(flags), _take(flags, "teacher", "student")
+    page, how, sources = _take(flags, "html"), _take(flags, *_LOADING), _take(flags, "teacher", "student")
     for entry in flags.pop("models", []):
         name, source = (entry, entry) if os.path.exists(entry) or "=" not in entry else entry.split("=", 1)
         if name in sources:
@@ -172,13 +181,13 @@ def _evaluate(flags: Flags) -> None:
         sources[name] = source
     if not sources:
         raise OdistillError("There is no model to evaluate. Give --teacher, --student or --models NAME=MODEL.")
-    if "teacher" not in sources and any(name.startswith("teacher") for name in models.how):
+    if "teacher" not in sources and any(name.startswith("teacher") for name in how):
         raise OdistillError("The --teacher-… flags need a teacher. Give --teacher MODEL.")
     prompts = _read_inputs(flags, held_out=True)
-    named = {name: models(source, "teacher" if name == "teacher" else "student") for name, source in sources.items()}
+    named = {name: _model(sources[name], "teacher" if name == "teacher" else "student", how) for name in sources}
     _show(od.evaluate(prompts, models=named, **flags), **page)
 
-
+# %% ../../nbs/api/apps/commands.ipynb #b73c52a9
 def _export(flags: Flags) -> None:
     model = od.tiny.student() if flags["run"] == "tiny" else od.load(flags["run"], device="cpu")
     folder = model.save(flags["folder"], dtype=flags.get("dtype"))
@@ -192,20 +201,20 @@ def _demo(flags: Flags) -> None:
 
 
 def _lessons(flags: Flags) -> int:
-    from odistill.apps import lessons as course
+    from odistill.apps import lessons
 
     folder = flags.get("folder", "lessons")
-    states = course.copy_lessons(folder)
-    course.sign_lessons()
+    states = lessons.copy_lessons(folder)
+    lessons.sign_lessons()
     print(f"{len(states)} lessons are in {folder}, {list(states.values()).count('new')} of them new.")
     for name in [name for name, state in states.items() if state == "edited"]:
         print(f"Kept your version of {name}. Delete it to get a fresh one.")
     if "open" in flags:
-        return course.open_lessons(folder)
+        return lessons.open_lessons(folder)
     print(f"To start: {_shell('lessons', folder, '--open')}")
     return 0
 
-# %% ../../nbs/api/apps/commands.ipynb #e726fec8
+# %% ../../nbs/api/apps/commands.ipynb #edc6cab4
 _COMMANDS = {
     "demo": _demo,
     "lessons": _lessons,
@@ -233,8 +242,7 @@ def _tell(message: object) -> None:
         tqdm.write(_as_flags(message), file=sys.stderr)  # above the progress bar
 
 
-def main(arguments: list[str] | None = None) -> int:
-    "Run one command, and return its exit status."
+def _status(arguments: list[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a model's text may not fit the terminal's encoding
@@ -242,8 +250,8 @@ def main(arguments: list[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         warnings.filterwarnings("ignore", category=FutureWarning)  # other libraries' notices to programmers
         try:
-            command, flags = parse(sys.argv[1:] if arguments is None else arguments)
-            if command in PATH_SETTINGS:
+            command, flags = parse(arguments)
+            if command in METHODS:
                 return _train(command, flags)
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise OdistillError(f"Only training runs on several processes. Run `odistill {command}` by itself.")
@@ -255,3 +263,11 @@ def main(arguments: list[str] | None = None) -> int:
         except KeyboardInterrupt:
             _tell("Stopped.")
             return 130
+
+# %% ../../nbs/api/apps/commands.ipynb #0caf5dde
+def main(arguments: list[str] | None = None) -> int:
+    "Run one command, and return its exit status."
+    status = _status(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None and (status == 130 or pressed()):
+        die_by(pressed() or signal.SIGINT)
+    return status

@@ -5,24 +5,18 @@
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../../nbs/api/apps/demo.ipynb #db0343ec
+# %% ../../nbs/api/apps/demo.ipynb #288031af
 from pathlib import Path
 from typing import Any
 
 from ..course import tiny
 from ..data import files
 from ..measure.evaluation import Evaluation, evaluate
+from ..stopping import stop_if_pressed
 from ..train.calls import off_policy, on_policy
-from ..train.runs import Run
-from ..views.run import compare_runs
+from ..views.comparison import compare_runs
 
-# %% ../../nbs/api/apps/demo.ipynb #1598661a
-def _whole(run: Run) -> Run:
-    if not run.finished:
-        raise KeyboardInterrupt
-    return run
-
-# %% ../../nbs/api/apps/demo.ipynb #cccdfaee
+# %% ../../nbs/api/apps/demo.ipynb #3f966f83
 def demo(out: str | Path = "runs/demo") -> Evaluation:
     "Distil the tiny student by both paths, print held-out scores, and save the runs and a plot in `out`."
     out = Path(out).expanduser()
@@ -35,9 +29,11 @@ def demo(out: str | Path = "runs/demo") -> Evaluation:
     common: dict[str, Any] = dict(teacher=teacher, student=student, validation=validation, score=tiny.score)
     common |= dict(watch=validation[:1], overwrite=True)
     print("Off-policy: the teacher writes answers, and the student is fine-tuned on them.")
-    off = _whole(off_policy(train, max_answer_tokens=48, out=out / "tiny-off-policy", **common))
+    off = off_policy(train, max_answer_tokens=48, out=out / "tiny-off-policy", **common)
+    stop_if_pressed()
     print("\nOn-policy: the student writes answers, and the teacher grades every token.")
-    on = _whole(on_policy(train, max_practice_tokens=48, out=out / "tiny-on-policy", **common))
+    on = on_policy(train, max_practice_tokens=48, out=out / "tiny-on-policy", **common)
+    stop_if_pressed()
 
     models = {"teacher": teacher, "before": student, "after off-policy": off.student, "after on-policy": on.student}
     result = evaluate(test, models=models, score=tiny.score, max_tokens=48)

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['parse']
 
-# %% ../../nbs/api/apps/flags.ipynb #2b6c59ef
+# %% ../../nbs/api/apps/flags.ipynb #b867b4b5
 import argparse
 import json
-from dataclasses import fields
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..settings import PATH_SETTINGS, Common, Settings
+from ..methods import METHODS, Method
+from ..settings import SETTINGS, defaults
 
 # %% ../../nbs/api/apps/flags.ipynb #9806f833
 def _value(text: str) -> Any:
@@ -30,58 +31,30 @@ def _json_object(text: str) -> dict[str, Any]:
     except (ValueError, TypeError):
         raise argparse.ArgumentTypeError("""give a JSON object, such as '{"enable_thinking": false}'""") from None
 
-# %% ../../nbs/api/apps/flags.ipynb #9260fb77
-_SCORE_HELP = "exact, contains, f1, tiny, or your own function as FILE.py:NAME"
-_HELP = {
-    "beta": "0 is forward KL, 1 is reverse KL",
-    "max_practice_tokens": "length limit of the student's answers; the main lever of time",
-    "temperature": "of sampling; 0 is greedy",
-    "samples_per_prompt": "answers to each prompt in one update",
-    "student_share": "share of the answers that the student writes; the teacher writes the rest",
-    "estimator": "exact or sampled",
-    "max_answer_tokens": "length limit of written answers",
-    "teacher_temperature": "of the teacher's sampling; 0 is greedy",
-    "documents": "train on plain texts, with no chat format",
-    "epochs": "passes over the prompts; give this or --steps",
-    "steps": "updates in all",
-    "learning_rate": "at the start; it falls to 0",
-    "batch_size": "answers in one update, over all processes",
-    "micro_batch_size": "answers at once; changes memory, never the result",
-    "lora_rank": "none trains all weights",
-    "activation_checkpointing": "use less memory and more time",
-    "seed": "of all randomness",
-    "validation": "held-out prompts, or a share to split off, such as 0.2",
-    "score": _SCORE_HELP,
-    "validate_every": "steps between validations",
-    "keep_best": "end with the best validated student, not the last",
-    "watch": "prompts to follow in the report, or one file of them",
-    "progress": "show the progress bar",
-    "out": "the run's folder (default: a new one under runs/)",
-    "save_every": "steps between checkpoints",
-    "resume": "go on with the unfinished run in --out",
-    "overwrite": "replace the run in --out",
-}
-_NOT_NUMBERS: dict[str, dict[str, Any]] = {
-    "out": {"metavar": "FOLDER"},
-    "score": {"metavar": "NAME"},
-    "watch": {"action": "extend", "nargs": "+", "metavar": "PROMPT"},
+# %% ../../nbs/api/apps/flags.ipynb #79d99061
+_TEXT: dict[str, dict[str, Any]] = {  # the flags whose words are never numbers
+    "out": {"metavar": "FOLDER", "help": "The run's folder (default: a new one under runs/)"},
+    "score": {"metavar": "NAME", "help": "exact, contains, f1, tiny, or your own function as FILE.py:NAME"},
+    "watch": {"metavar": "PROMPT", "action": "extend", "nargs": "+"},
 }
 
 
-def _add_settings(parser: argparse.ArgumentParser, methods: list[str]) -> None:
-    own = {name for method in methods for name in PATH_SETTINGS[method]}
+def _add_setting(parser: Any, name: str, default: Any = None, **options: Any) -> None:
+    kind = _TEXT.get(name, {"type": _value, "metavar": "X"})
+    if isinstance(SETTINGS[name].default, bool):
+        kind, default = {"action": argparse.BooleanOptionalAction if SETTINGS[name].default else "store_true"}, None
+    text = SETTINGS[name].hint + ("" if default is None else f" (default: {default})")
+    parser.add_argument("--" + name.replace("_", "-"), **{"help": text} | kind | options)
+
+
+def _add_settings(parser: argparse.ArgumentParser, *methods: Method) -> None:
+    own, taken = {name for method in methods for name in method.settings}, dict[str, Any]()
+    for method in reversed(methods):
+        taken |= defaults(method)
     path, common = (parser.add_argument_group(title) for title in ("settings of this path", "common settings"))
-    for field in fields(Settings):
-        name, default = field.name, field.default
-        if name in ("method", "callback"):
-            continue
-        kind, text = _NOT_NUMBERS.get(name, {"type": _value, "metavar": "X"}), _HELP.get(name, "")
-        if isinstance(default, bool):
-            kind = {"action": argparse.BooleanOptionalAction if default else "store_true"}
-        elif default is not None and (methods, name) != (["reinforce"], "samples_per_prompt"):
-            text += f" (default: {default})"
-        text = text if name in own or name in Common.__annotations__ else argparse.SUPPRESS
-        (path if name in own else common).add_argument("--" + name.replace("_", "-"), help=text, **kind)
+    for name in [name for name in SETTINGS if name != "callback"]:
+        hidden = {} if name in taken else {"help": argparse.SUPPRESS}
+        _add_setting(path if name in own else common, name, taken.get(name), **hidden)
 
 # %% ../../nbs/api/apps/flags.ipynb #f932d4c6
 _ROLES = ("teacher", "student")
@@ -109,13 +82,8 @@ def _add_models(
     group.add_argument("--chat-options", metavar="JSON", type=_json_object, help="for the chat templates")
     return group
 
-# %% ../../nbs/api/apps/flags.ipynb #4445927d
-_METHODS = {
-    "on_policy": "The student writes, and the teacher grades every token.",
-    "off_policy": "The teacher writes, and the student is fine-tuned on the text.",
-    "finetune": "Train on your own answers or documents.",
-    "reinforce": "The RL baseline: one --score for each answer, and no teacher.",
-}
+# %% ../../nbs/api/apps/flags.ipynb #f55c2de4
+_PAIR = "--teacher MODEL --student MODEL [options]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -126,6 +94,46 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
+def _add_training(command: Callable[..., argparse.ArgumentParser]) -> None:
+    for method in METHODS.values():
+        models = _PAIR if method.has_teacher else "--student MODEL [options]"
+        train = command(method.name.replace("_", "-"), method.summary, f"PROMPTS {models}")
+        _add_prompts(train)
+        _add_models(train, teacher=method.has_teacher)
+        _add_settings(train, method)
+
+
+def _add_measuring(command: Callable[..., argparse.ArgumentParser]) -> None:
+    grade = command("grade", "Show where the teacher disagrees with one answer.", f"PROMPT [ANSWER] {_PAIR}")
+    grade.add_argument("prompt", help="the question itself")
+    grade.add_argument("answer", nargs="?", help="(default: the student writes one)")
+    grade.add_argument("--answer", metavar="TEXT", help="the same, as a flag")
+    _add_models(grade)
+    for name in ("beta", "max_practice_tokens", "temperature", "seed"):
+        _add_setting(grade, name)
+
+    check = command("check", "Will a run work, and what will it cost? Exits with 1 if not.", f"[PROMPTS] {_PAIR}")
+    _add_prompts(check, nargs="?")
+    _add_models(check, required=("student",), action="extend", nargs="+", help="one, or several candidates to compare")
+    check.add_argument("--method", help="on-policy (the default), off-policy, finetune or reinforce")
+    check.add_argument("--probe", action="store_true", help="load the models, try a few prompts and time a step")
+    prices = """such as '{"teacher_output": 0.6, "hour": 2}', for a million tokens or an hour"""
+    check.add_argument("--prices", metavar="JSON", type=_json_object, help=prices)
+    _add_settings(check, *METHODS.values())
+
+    evaluate = command("evaluate", "Score models on held-out prompts.", "PROMPTS --models NAME=MODEL ... [options]")
+    _add_prompts(evaluate)
+    named = "such as after=runs/on; the names teacher and before set the two ends of the gap"
+    _add_models(evaluate, required=()).add_argument(
+        "--models", "--model", action="extend", nargs="+", metavar="NAME=MODEL", help=named
+    )
+    evaluate.add_argument("--max-tokens", type=_value, metavar="X", help="the length limit of an answer")
+    for name in ("score", "temperature", "seed"):
+        _add_setting(evaluate, name)
+    for viewed in (grade, check, evaluate):
+        viewed.add_argument("--html", metavar="FILE", help="also save the result as a page")
+
+# %% ../../nbs/api/apps/flags.ipynb #6fb2e0f3
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     "A command's name and its keywords. Like any argparse parser, it exits after help or a usage error."
     top = _Parser(prog="odistill", description="Learn language-model distillation by doing it.")
@@ -142,43 +150,8 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     lessons.add_argument("folder", nargs="?", help="(default: lessons)")
     lessons.add_argument("--open", action="store_true", help="then start JupyterLab on lesson 1")
 
-    pair = "--teacher MODEL --student MODEL [options]"
-    for method, text in _METHODS.items():
-        taught = method.endswith("policy")
-        train = command(method.replace("_", "-"), text, f"PROMPTS {pair if taught else '--student MODEL [options]'}")
-        _add_prompts(train)
-        _add_models(train, teacher=taught)
-        _add_settings(train, [method])
-
-    grade = command("grade", "Show where the teacher disagrees with one answer.", f"PROMPT [ANSWER] {pair}")
-    grade.add_argument("prompt", help="the question itself")
-    grade.add_argument("answer", nargs="?", help="(default: the student writes one)")
-    grade.add_argument("--answer", metavar="TEXT", help="the same, as a flag")
-    _add_models(grade)
-    for name in ("beta", "max_practice_tokens", "temperature", "seed"):
-        grade.add_argument("--" + name.replace("_", "-"), type=_value, metavar="X", help=_HELP[name])
-
-    check = command("check", "Will a run work, and what will it cost? Exits with 1 if not.", f"[PROMPTS] {pair}")
-    _add_prompts(check, nargs="?")
-    _add_models(check, required=("student",), action="extend", nargs="+", help="one, or several candidates to compare")
-    check.add_argument("--method", help="on-policy (the default), off-policy, finetune or reinforce")
-    check.add_argument("--probe", action="store_true", help="load the models, try a few prompts and time a step")
-    prices = """such as '{"teacher_output": 0.6, "hour": 2}', for a million tokens or an hour"""
-    check.add_argument("--prices", metavar="JSON", type=_json_object, help=prices)
-    _add_settings(check, list(_METHODS))
-
-    evaluate = command("evaluate", "Score models on held-out prompts.", "PROMPTS --models NAME=MODEL ... [options]")
-    _add_prompts(evaluate)
-    named = "such as after=runs/on; the names teacher and before set the two ends of the gap"
-    _add_models(evaluate, required=()).add_argument(
-        "--models", "--model", action="extend", nargs="+", metavar="NAME=MODEL", help=named
-    )
-    evaluate.add_argument("--score", metavar="NAME", help=_SCORE_HELP)
-    evaluate.add_argument("--max-tokens", type=_value, metavar="X", help=_HELP["max_answer_tokens"])
-    for name in ("temperature", "seed"):
-        evaluate.add_argument(f"--{name}", type=_value, metavar="X", help=_HELP[name])
-    for viewed in (grade, check, evaluate):
-        viewed.add_argument("--html", metavar="FILE", help="also save the result as a page")
+    _add_training(command)
+    _add_measuring(command)
 
     export = command("export", "Write a run's student as a plain transformers model.", "RUN FOLDER [--dtype DTYPE]")
     export.add_argument("run", help="a run's folder, or any model")

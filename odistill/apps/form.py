@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SettingsForm', 'settings_form']
 
-# %% ../../nbs/api/apps/form.ipynb #9872b166
+# %% ../../nbs/api/apps/form.ipynb #b938487d
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,30 +16,15 @@ import ipywidgets as widgets
 from ..data.examples import Prompts, read_prompts
 from ..errors import OdistillError
 from ..llm.models import ModelLike
+from ..llm.outlines import describe
 from ..measure.checking import check
-from ..settings import PATH_SETTINGS, Settings, make_settings
-from ..train.rules import outline
+from ..methods import METHODS
+from ..settings import PATH_SETTINGS, SETTINGS, Settings, make_settings
 from ..views.frame import escape, fragment
 
-# %% ../../nbs/api/apps/form.ipynb #223dc72d
-_LIMITS = [16, 24, 32, 48, 64, 128, 256, 512, 1000, 2000, 4000]
-_SLIDERS: dict[str, tuple[list[Any], str]] = {
-    "max_practice_tokens": (_LIMITS, "the student's longest answer; the main lever of time"),
-    "beta": ([0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0], "0 covers the teacher's modes, 1 picks one"),
-    "temperature": ([0.0, 0.5, 0.7, 1.0, 1.2], "of the student's sampling"),
-    "samples_per_prompt": ([1, 2, 4, 8], "answers to each prompt"),
-    "student_share": ([0.0, 0.25, 0.5, 0.75, 1.0], "the teacher writes the other answers"),
-    "estimator": (["exact", "sampled"], "the whole vocabulary, or the written token alone"),
-    "max_answer_tokens": (_LIMITS, "the teacher's longest answer"),
-    "teacher_temperature": ([0.0, 0.5, 0.7, 1.0], "0 takes its likeliest answer"),
-    "epochs": ([None, 1, 2, 3, 5, 10], "passes over the prompts"),
-    "steps": ([None, 10, 25, 50, 100, 250, 500, 1000], "or a number of updates"),
-    "batch_size": (["auto", 4, 8, 16, 32, 64, 128], "answers in an update"),
-    "learning_rate": (["auto", 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3], "at the first step"),
-    "lora_rank": (["auto", 4, 8, 16, 32, 64, None], "None trains all weights"),
-    "validation": ([None, 0.05, 0.1, 0.2], "the share of prompts held out"),
-}
-_PATHS = ("on_policy", "off_policy")
+# %% ../../nbs/api/apps/form.ipynb #02d76093
+_SLIDERS = {name: setting for name, setting in SETTINGS.items() if setting.stops}
+_PATHS = tuple(name for name, method in METHODS.items() if method.has_teacher)
 
 
 def _written(name: str, value: Any) -> str:
@@ -48,8 +33,8 @@ def _written(name: str, value: Any) -> str:
     return repr(value) if isinstance(value, str | int | float | None) else name
 
 
-def _slider(name: str, start: Any) -> tuple[widgets.SelectionSlider, list[Any]]:
-    values = list(_SLIDERS[name][0])
+def _slider(name: str, start: Any) -> tuple[widgets.SelectionSlider, list[Any], widgets.HBox]:
+    values = list(_SLIDERS[name].stops)
     if _written(name, start) == name or start not in values:
         place = sum(not isinstance(v, int | float) or (isinstance(start, int | float) and v < start) for v in values)
         values.insert(place - (values[-1] is None), start)
@@ -58,24 +43,35 @@ def _slider(name: str, start: Any) -> tuple[widgets.SelectionSlider, list[Any]]:
         style={"description_width": "150px"}, layout={"width": "420px", "max_width": "98%"},
     )  # fmt: skip
     slider.index = next(index for index, value in enumerate(values) if value is start or value == start)
-    return slider, values
+    label = widgets.HTML(f'<span style="opacity:0.7">{escape(_SLIDERS[name].hint)}</span>')
+    return slider, values, widgets.HBox([slider, label], layout={"flex_flow": "row wrap"})
 
-# %% ../../nbs/api/apps/form.ipynb #a2bd37e7
+# %% ../../nbs/api/apps/form.ipynb #ca65f3f7
+def _opened(inputs: dict[str, Any]) -> dict[str, Any]:
+    opened = dict(inputs)
+    for name, read in {"prompts": read_prompts, "teacher": describe, "student": describe}.items():
+        with suppress(OdistillError):
+            opened[name] = read(inputs[name])  # type: ignore[operator]
+    return opened
+
+
+def _call(method: str, inputs: dict[str, Any], settings: dict[str, Any]) -> str:
+    named = {role: inputs[role] for role in ("teacher", "student")} | settings
+    lines = ["prompts" if inputs["prompts"] is None else _written("prompts", inputs["prompts"])]
+    lines += [f"{name}={_written(name, value)}" for name, value in named.items()]
+    return f"run = od.{method}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
+# %% ../../nbs/api/apps/form.ipynb #6b1c3367
 class SettingsForm(widgets.VBox):
     "The panel that `settings_form` returns. `.settings`, `.call` and `.report` follow the sliders."
 
     def __init__(self, inputs: dict[str, Any], method: str, prices: Mapping[str, float] | None, given: dict[str, Any]):
         self._inputs, self._prices, self._fixed = inputs, prices, {k: v for k, v in given.items() if k not in _SLIDERS}
-        self._opened = dict(inputs)
-        for name, read in {"prompts": read_prompts, "teacher": outline, "student": outline}.items():
-            with suppress(OdistillError):  # once, not at every move; what fails here is for the report to explain
-                self._opened[name] = read(inputs[name])  # type: ignore[operator]
+        self._opened = _opened(inputs)
         self.path = widgets.ToggleButtons(options=_PATHS, value=method)
         self.sliders, self._values, self.rows = {}, {}, {}
-        for name, (_, hint) in _SLIDERS.items():
-            self.sliders[name], self._values[name] = _slider(name, given.get(name, getattr(Settings, name)))
-            label = widgets.HTML(f'<span style="opacity:0.7">{escape(hint)}</span>')
-            self.rows[name] = widgets.HBox([self.sliders[name], label], layout={"flex_flow": "row wrap"})
+        for name, setting in _SLIDERS.items():
+            self.sliders[name], self._values[name], self.rows[name] = _slider(name, given.get(name, setting.default))
         self.button = widgets.Button(description="Probe", tooltip="Load the models, try a few prompts, time a step")
         self.code, self.view = widgets.HTML(), widgets.HTML()
         super().__init__([self.path, *self.rows.values(), self.code, self.button, self.view])
@@ -98,11 +94,7 @@ class SettingsForm(widgets.VBox):
     @property
     def call(self) -> str:
         "The run, as code to paste."
-        prompts = self._inputs["prompts"]
-        lines = ["prompts" if prompts is None else _written("prompts", prompts)]
-        named = {role: self._inputs[role] for role in ("teacher", "student")} | self.settings
-        lines += [f"{name}={_written(name, value)}" for name, value in named.items()]
-        return f"run = od.{self.path.value}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+        return _call(self.path.value, self._inputs, self.settings)
 
     def _moved(self, change: Any) -> None:
         for one, other in (("epochs", "steps"), ("steps", "epochs")):  # they are two ways to say one thing
@@ -126,7 +118,7 @@ class SettingsForm(widgets.VBox):
         finally:
             self.button.disabled, self.button.description = False, "Probe"
 
-
+# %% ../../nbs/api/apps/form.ipynb #04569c40
 def settings_form(
     prompts: Prompts | None = None,
     *,

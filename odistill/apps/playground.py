@@ -5,50 +5,40 @@
 # %% auto #0
 __all__ = ['Playground', 'playground']
 
-# %% ../../nbs/api/apps/playground.ipynb #d62ae4a3
-from collections.abc import Callable
+# %% ../../nbs/api/apps/playground.ipynb #4f9ac737
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ipywidgets as widgets
 import torch
 
 from ..data.examples import as_messages
-from ..engine.comparing import answer_logits
-from ..engine.grading import Trace, grade
+from ..engine.grading import grade
+from ..engine.reading import answer_logits
+from ..engine.traces import Trace
 from ..errors import OdistillError
 from ..llm.adapters import adapter_rank, trainable
-from ..llm.models import Model, ModelLike, pair
+from ..llm.models import Model, ModelLike
+from ..llm.pairs import pair
 from ..losses import divergence
 from ..settings import make_settings
 from ..views.frame import escape
 from ..views.trace import trace_html
 
-# %% ../../nbs/api/apps/playground.ipynb #353ac977
-class Playground(widgets.VBox):
-    "The panel that `playground` returns. `.student` is the scratch copy, and `.traces` holds what the view shows."
-
-    def __init__(self, teacher: Model, student: Model, prompt: str, answer: str, max_practice_tokens: int) -> None:
-        self._teacher, self._original, self._seed = teacher, student, 0
-        settings = make_settings("on_policy", max_practice_tokens=max_practice_tokens)
-        size, rank = student.network.num_parameters(), adapter_rank(student.network)
-        self._settings = settings.resolve(parameters=size, device=student.device, rows=1, adapter_rank=rank)
-        self.traces: dict[str, Trace] = {}
-        self._taught = 0
-        self._sampled: Trace | None = None
-        self._subject: tuple[Any, ...] = ()  # what the traces in the view have in common
-
+# %% ../../nbs/api/apps/playground.ipynb #ece8754d
+class _Controls(widgets.VBox):
+    def __init__(self, prompt: str, answer: str, note: str, rate: float, actions: dict[str, Callable[[], str]]) -> None:
         def box(description: str, value: str, placeholder: str) -> widgets.Textarea:
             looks = {"layout": {"width": "auto"}, "style": {"description_width": "100px"}}
             return widgets.Textarea(value, description=description, placeholder=placeholder, rows=2, **looks)
 
         self.prompt = box("Prompt", prompt, "Ask something")
         self.answer = box("Answer", answer, "Press Sample, or type an answer to grade")
-        self.note = box("Teacher's note", teacher.note or "", "Optional: a fact or a rule that only the teacher reads")
+        self.note = box("Teacher's note", note, "Optional: a fact or a rule that only the teacher reads")
         self.beta = widgets.FloatSlider(1, min=0, max=1, step=0.1, description="β", readout_format=".1f")
         self.updates = widgets.IntSlider(1, min=1, max=20, description="Updates")
-        self.rate = widgets.FloatLogSlider(self._settings.learning_rate, min=-6, max=-2, description="Rate")
+        self.rate = widgets.FloatLogSlider(rate, min=-6, max=-2, description="Rate")
         self.rate.readout_format = ".1e"
-        actions = {"Sample": self._sample, "Grade": self._grade, "Teach": self._teach, "Reset": self._reset}
         self.buttons = {name: widgets.Button(description=name, layout={"width": "100px"}) for name in actions}
         for name, button in self.buttons.items():
             button.on_click(lambda _, action=actions[name]: self._work(action))
@@ -59,7 +49,6 @@ class Playground(widgets.VBox):
         controls = [widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
         super().__init__([self.prompt, self.answer, self.note, *controls, self.status, self.view])
         self.layout.max_width = "920px"
-        self._reset()
 
     def _work(self, action: Callable[[], str]) -> None:
         "Run `action` with the buttons off. A callback's traceback would go to a log that nobody reads."
@@ -74,6 +63,26 @@ class Playground(widgets.VBox):
         finally:
             for button in self.buttons.values():
                 button.disabled = False
+
+# %% ../../nbs/api/apps/playground.ipynb #4c62141d
+def _updates(teacher: Model, student: Model, optimizer: torch.optim.Optimizer, trace: Trace) -> Iterator[None]:
+    messages = as_messages(trace.prompt)
+    with torch.no_grad():
+        teacher_logits = answer_logits(teacher, teacher.chat.prompt_ids(messages), trace.token_ids)
+    while True:
+        logits = answer_logits(student, student.chat.prompt_ids(messages), trace.token_ids)
+        optimizer.zero_grad()
+        divergence(teacher=teacher_logits, student=logits, beta=trace.beta).mean().backward()
+        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, error_if_nonfinite=True)
+        yield optimizer.step()
+
+# %% ../../nbs/api/apps/playground.ipynb #2482bbfc
+class _Readings(_Controls):
+    student: Model
+    traces: dict[str, Trace]
+    _teacher: Model
+    _taught = 0
+    _subject: tuple[Any, ...] = ()  # what the traces in the view have in common
 
     def _reader(self) -> Model:
         return self._teacher.with_note(self.note.value.strip() or None)
@@ -91,6 +100,20 @@ class Playground(widgets.VBox):
         self._subject = subject
         html = trace_html(self.traces, start=-1)
         self.view.outputs = ({"output_type": "display_data", "data": {"text/html": html}, "metadata": {}},)
+
+# %% ../../nbs/api/apps/playground.ipynb #35881447
+class Playground(_Readings):
+    "The panel that `playground` returns. `.student` is the scratch copy, and `.traces` holds what the view shows."
+
+    def __init__(self, teacher: Model, student: Model, prompt: str, answer: str, max_practice_tokens: int) -> None:
+        self._teacher, self._original, self._seed = teacher, student, 0
+        settings = make_settings("on_policy", max_practice_tokens=max_practice_tokens)
+        size, rank = student.network.num_parameters(), adapter_rank(student.network)
+        self._settings = settings.resolve(parameters=size, device=student.device, rows=1, adapter_rank=rank)
+        self._sampled: Trace | None = None
+        actions = {"Sample": self._sample, "Grade": self._grade, "Teach": self._teach, "Reset": self._reset}
+        super().__init__(prompt, answer, teacher.note or "", self._settings.learning_rate, actions)
+        self._reset()
 
     def _sample(self) -> str:
         self._seed += 1
@@ -110,19 +133,14 @@ class Playground(widgets.VBox):
 
     def _teach(self) -> str:
         self._grade()
-        before, teacher, messages = [*self.traces.values()][-1], self._reader(), as_messages(self.prompt.value)
+        before = [*self.traces.values()][-1]
         if max(before.divergence) < 1e-5:
             return "The two agree on every token, so there is nothing to teach. Try a note for the teacher."
-        with torch.no_grad():
-            teacher_logits = answer_logits(teacher, teacher.chat.prompt_ids(messages), before.token_ids)
         self._optimizer.param_groups[0]["lr"] = self.rate.value
+        updates = _updates(self._reader(), self.student, self._optimizer, before)
         for update in range(self.updates.value):
             self.status.value = f"Update {update + 1} of {self.updates.value}…"
-            logits = answer_logits(self.student, self.student.chat.prompt_ids(messages), before.token_ids)
-            self._optimizer.zero_grad()
-            divergence(teacher=teacher_logits, student=logits, beta=before.beta).mean().backward()
-            torch.nn.utils.clip_grad_norm_(self._weights, 1.0, error_if_nonfinite=True)
-            self._optimizer.step()
+            next(updates)
             self._taught += 1
         self._show(after := self._read(before.token_ids))
         was, now = (sum(trace.divergence) / len(trace.divergence) for trace in (before, after))
@@ -130,12 +148,11 @@ class Playground(widgets.VBox):
 
     def _reset(self) -> str:
         self.student = trainable(self._original, self._settings.lora_rank, seed=0)
-        self._weights = [weight for weight in self.student.network.parameters() if weight.requires_grad]
-        self._optimizer = torch.optim.Adam(self._weights)
+        self._optimizer = torch.optim.Adam([w for w in self.student.network.parameters() if w.requires_grad])
         self.traces, self._taught, self.view.outputs = {}, 0, ()
         return "The student is back as it was."
 
-
+# %% ../../nbs/api/apps/playground.ipynb #3767aae1
 def playground(
     *,
     teacher: ModelLike,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer', 'beta_explorer']
 
-# %% ../../nbs/api/course/explorer.ipynb #430b2a1b
+# %% ../../nbs/api/course/explorer.ipynb #83b6107f
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .bumps import WORDS, Fit, Teacher, bump, one_token, penalty, two_bumps
+from .bumps import WORDS, Fit, Target, bump, one_token, penalty, two_bumps
 from ..errors import OdistillError
 from ..views.charts import COLOURS, stand_in
-from ..views.frame import fragment, save
+from ..views.frame import fragment, save_page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/api/course/explorer.ipynb #fda09b6d
+# %% ../../nbs/api/course/explorer.ipynb #21ffeede
 _HALF_HEIGHT = 0.4
 _STAND_IN_STYLE = (
     f".od-student-shape {{ fill: {COLOURS['orange']}66 }} "
@@ -36,16 +36,16 @@ _STRIPS = {
 }
 
 
-def _ceiling(teacher: Teacher) -> float:
+def _ceiling(teacher: Target) -> float:
     "The top of the plot: a little above a student that sits on the narrowest peak."
     return float(1.2 / (min(deviation for _, deviation in teacher.peaks) * np.sqrt(2 * np.pi)))
 
 
-def _left(teacher: Teacher, x: Any) -> Any:
+def _left(teacher: Target, x: Any) -> Any:
     return 100 * (x - teacher.shown[0]) / (teacher.shown[1] - teacher.shown[0])
 
 
-def _shape(teacher: Teacher, kind: str, heights: np.ndarray) -> str:
+def _shape(teacher: Target, kind: str, heights: np.ndarray) -> str:
     "An SVG path for `heights` of up to 1: a bar for each word, or a curve."
     corners = zip(_left(teacher, teacher.points), 100 * (1 - heights), strict=True)
     if len(heights) == len(WORDS):
@@ -55,7 +55,7 @@ def _shape(teacher: Teacher, kind: str, heights: np.ndarray) -> str:
     return f'<path class="od-{kind}-shape" d="{path}"/>'
 
 
-def _scene(teacher: Teacher, beta: float) -> str:
+def _scene(teacher: Target, beta: float) -> str:
     fit = teacher.fit(beta)
     spacing, student_logp = teacher.points[1] - teacher.points[0], bump(teacher.points, fit.mean, fit.deviation)
     shares = {"student": np.exp(student_logp), "teacher": np.exp(teacher.logp)}
@@ -77,7 +77,79 @@ def _scene(teacher: Teacher, beta: float) -> str:
         )
     return html
 
-# %% ../../nbs/api/course/explorer.ipynb #b8ad8463
+# %% ../../nbs/api/course/explorer.ipynb #8fc96398
+def _html(explorer: "Explorer", scripts: Sequence[str]) -> str:
+    scenes, data = "", {name: getattr(explorer, name) for name in ("beta", "mode", "bumps", "yes", "sure")}
+    for mode, teacher in explorer._teachers.items():
+        data[f"{mode}Line"] = {
+            "points": [teacher.points[0], teacher.points[-1], len(teacher.points)],
+            "shown": teacher.shown,
+            "deviations": teacher.deviations,
+            "ceiling": _ceiling(teacher),
+        }
+        if mode == explorer.mode or scripts:
+            display, scene = "block" if mode == explorer.mode else "none", _scene(teacher, explorer.beta)
+            scenes += f'<div class="od-scene" data-mode="{mode}" style="display: {display}">{scene}</div>'
+    body = (
+        '<div class="od-top"><b class="od-title">What a small student gives up</b></div>'
+        f'<p class="od-verdict">{explorer}</p><div class="od-legend"><span class="od-teacher">teacher (dashed)</span> '
+        f'<span class="od-student">student (filled), one bump only</span></div>{scenes}'
+        '<p class="od-note">The strips show where each divergence is paid, on one fixed scale that squeezes tall '
+        "values. Below the line is a refund. Between 0 and 1 the divergence is divided by β(1−β), so that it "
+        "meets the KL at each end.</p>"
+    )
+    data |= {"words": WORDS, "halfHeight": _HALF_HEIGHT}
+    return fragment("explorer", body, data, assets=["explorer.css", *scripts])
+
+# %% ../../nbs/api/course/explorer.ipynb #5ecdd5ea
+def _figure(explorer: "Explorer", betas: Sequence[float] | None) -> "Figure":
+    from odistill.views.figures import panels
+
+    betas = [explorer.beta] if betas is None else [_number("beta", beta, 0, 1) for beta in betas] or [explorer.beta]
+    figure, axes = panels(2 * len(betas), columns=len(betas), size=(max(3.2, 6 / len(betas)), 1.9))
+    teacher = explorer._teachers[explorer.mode]
+    points, spacing = teacher.points, teacher.points[1] - teacher.points[0]
+    draw: Any = type(axes[0]).bar if explorer.mode == "token" else type(axes[0]).fill_between
+    for beta, above, below in zip(betas, axes, axes[len(betas) :], strict=False):
+        fit = teacher.fit(beta)
+        student_logp = bump(points, fit.mean, fit.deviation)
+        paid = penalty(teacher_logp=teacher.logp, student_logp=student_logp, beta=beta)
+        draw(above, points, np.exp(student_logp) / spacing, color=COLOURS["orange"], alpha=0.45, label="student")
+        draw(above, points, np.exp(teacher.logp) / spacing, fc="none", ec=COLOURS["blue"], ls="--", label="teacher")
+        draw(below, points, paid / spacing, color=COLOURS["purple"], alpha=0.7)
+        above.set(title=f"β = {beta:g}", xlim=teacher.shown, ylim=(0, _ceiling(teacher)))
+        below.set(xlim=teacher.shown)
+        below.set_title(f"where its {fit.loss:.2f} nats are paid", fontsize=9)
+        for panel in (above, below) if explorer.mode == "token" else ():
+            panel.set_xticks(points, WORDS, fontsize=8)
+    axes[0].legend(frameon=False, fontsize=9)
+    return figure
+
+
+def _panel(explorer: "Explorer") -> Any:
+    import ipywidgets
+    import traitlets
+
+    slider = ipywidgets.FloatSlider(explorer.beta, min=0, max=1, step=0.01, description="β")
+    modes = ipywidgets.ToggleButtons(options=[("Two bumps", "bumps"), ("One token", "token")], value=explorer.mode)
+    picture = ipywidgets.HTML()
+
+    class Panel(ipywidgets.VBox):
+        beta = traitlets.Float(explorer.beta, min=0, max=1)
+        fit = traitlets.Instance(Fit, explorer.fit)
+
+    def refit(_: object = None) -> None:
+        moved = replace(explorer, beta=slider.value, mode=modes.value)
+        picture.value, panel.fit = _html(moved, scripts=[]), moved.fit
+
+    panel = Panel([modes, slider, picture])
+    traitlets.link((slider, "value"), (panel, "beta"))
+    slider.observe(refit, "value")
+    modes.observe(refit, "value")
+    refit()
+    return panel
+
+# %% ../../nbs/api/course/explorer.ipynb #421b1d5e
 @dataclass(frozen=True, repr=False)
 class Explorer:
     "What `beta_explorer` returns. It displays as the interactive view."
@@ -89,7 +161,7 @@ class Explorer:
     sure: float
 
     @cached_property
-    def _teachers(self) -> dict[str, Teacher]:
+    def _teachers(self) -> dict[str, Target]:
         return {"bumps": two_bumps(self.bumps), "token": one_token(self.yes, self.sure)}
 
     @cached_property
@@ -101,83 +173,20 @@ class Explorer:
         mean, deviation, _ = self.fit
         return f"At β = {self.beta:g} the best student has mean {mean:.2f} and deviation {deviation:.2f}."
 
-    def _html(self, scripts: Sequence[str]) -> str:
-        scenes, data = "", {name: getattr(self, name) for name in ("beta", "mode", "bumps", "yes", "sure")}
-        for mode, teacher in self._teachers.items():
-            data[f"{mode}Line"] = {
-                "points": [teacher.points[0], teacher.points[-1], len(teacher.points)],
-                "shown": teacher.shown,
-                "deviations": teacher.deviations,
-                "ceiling": _ceiling(teacher),
-            }
-            if mode == self.mode or scripts:
-                display, scene = "block" if mode == self.mode else "none", _scene(teacher, self.beta)
-                scenes += f'<div class="od-scene" data-mode="{mode}" style="display: {display}">{scene}</div>'
-        body = (
-            '<div class="od-top"><b class="od-title">What a small student gives up</b></div>'
-            f'<p class="od-verdict">{self}</p><div class="od-legend"><span class="od-teacher">teacher (dashed)</span> '
-            f'<span class="od-student">student (filled), one bump only</span></div>{scenes}'
-            '<p class="od-note">The strips show where each divergence is paid, on one fixed scale that squeezes tall '
-            "values. Below the line is a refund. Between 0 and 1 the divergence is divided by β(1−β), so that it "
-            "meets the KL at each end.</p>"
-        )
-        data |= {"words": WORDS, "halfHeight": _HALF_HEIGHT}
-        return fragment("explorer", body, data, assets=["explorer.css", *scripts])
-
     def _repr_html_(self) -> str:
-        return self._html(["bumps.js", "explorer.js"])
+        return _html(self, ["bumps.js", "explorer.js"])
 
     def to_html(self, path: str | Path | None = None) -> str:
         "One self-contained HTML document, also written to `path` if there is one."
-        return save(self._repr_html_(), "β explorer", path)
+        return save_page(self._repr_html_(), "β explorer", path)
 
     def plot(self, betas: Sequence[float] | None = None) -> "Figure":
         "A matplotlib figure of the best fit and where its divergence is paid, with a column for each of `betas`."
-        from odistill.views.figures import panels
-
-        betas = [self.beta] if betas is None else [_number("beta", beta, 0, 1) for beta in betas] or [self.beta]
-        figure, axes = panels(2 * len(betas), columns=len(betas), size=(max(3.2, 6 / len(betas)), 1.9))
-        teacher = self._teachers[self.mode]
-        points, spacing = teacher.points, teacher.points[1] - teacher.points[0]
-        draw: Any = type(axes[0]).bar if self.mode == "token" else type(axes[0]).fill_between
-        for beta, above, below in zip(betas, axes, axes[len(betas) :], strict=False):
-            fit = teacher.fit(beta)
-            student_logp = bump(points, fit.mean, fit.deviation)
-            paid = penalty(teacher_logp=teacher.logp, student_logp=student_logp, beta=beta)
-            draw(above, points, np.exp(student_logp) / spacing, color=COLOURS["orange"], alpha=0.45, label="student")
-            draw(above, points, np.exp(teacher.logp) / spacing, fc="none", ec=COLOURS["blue"], ls="--", label="teacher")
-            draw(below, points, paid / spacing, color=COLOURS["purple"], alpha=0.7)
-            above.set(title=f"β = {beta:g}", xlim=teacher.shown, ylim=(0, _ceiling(teacher)))
-            below.set(xlim=teacher.shown)
-            below.set_title(f"where its {fit.loss:.2f} nats are paid", fontsize=9)
-            for panel in (above, below) if self.mode == "token" else ():
-                panel.set_xticks(points, WORDS, fontsize=8)
-        axes[0].legend(frameon=False, fontsize=9)
-        return figure
+        return _figure(self, betas)
 
     def widget(self) -> Any:
         "An ipywidgets panel. Its `beta` and `fit` traits follow the controls, and setting `beta` moves the slider."
-        import ipywidgets
-        import traitlets
-
-        slider = ipywidgets.FloatSlider(self.beta, min=0, max=1, step=0.01, description="β")
-        modes = ipywidgets.ToggleButtons(options=[("Two bumps", "bumps"), ("One token", "token")], value=self.mode)
-        picture = ipywidgets.HTML()
-
-        class Panel(ipywidgets.VBox):
-            beta = traitlets.Float(self.beta, min=0, max=1)
-            fit = traitlets.Instance(Fit, self.fit)
-
-        def refit(_: object = None) -> None:
-            explorer = replace(self, beta=slider.value, mode=modes.value)
-            picture.value, panel.fit = explorer._html(scripts=[]), explorer.fit
-
-        panel = Panel([modes, slider, picture])
-        traitlets.link((slider, "value"), (panel, "beta"))
-        slider.observe(refit, "value")
-        modes.observe(refit, "value")
-        refit()
-        return panel
+        return _panel(self)
 
 # %% ../../nbs/api/course/explorer.ipynb #3a786384
 def _number(name: str, value: Any, low: float, high: float) -> float:

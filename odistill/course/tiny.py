@@ -199,7 +199,7 @@ def _train(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe
             weight.data.sub_(_even_out(weight.grad.lerp(momentum, 0.9)), alpha=2 * rate)
         network.zero_grad()
 
-# %% ../../nbs/api/course/tiny.ipynb #3c7ef8e2
+# %% ../../nbs/api/course/tiny.ipynb #0d0a23a1
 _VERSION = 1  # raise it when the data or the loop changes
 
 
@@ -236,7 +236,7 @@ def _fill(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe:
         if not trained:
             _train(network, tokenizer, recipe)
 
-
+# %% ../../nbs/api/course/tiny.ipynb #27d4595c
 def build(recipe: Recipe) -> Model:
     "A fresh copy, on the CPU, of the model that `recipe` describes."
     if recipe.width < 8 or recipe.width % 8 or recipe.steps < 0:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Rows', 'MAX_CHARACTERS', 'MAX_NESTING', 'HEADER_ROWS', 'READERS', 'decode', 'json_values', 'read_json', 'numbered',
-           'column_key', 'read_csv', 'read_xlsx', 'read_parquet', 'read_lines', 'read_rows']
+           'column_key', 'read_csv', 'read_xlsx', 'read_parquet', 'read_txt', 'read_rows']
 
 # %% ../../nbs/api/data/formats.ipynb #44e6a0ca
 import csv
@@ -138,18 +138,18 @@ def _below_header(rows: list[tuple[str, list[str]]], columns: Collection[str]) -
         if any(cells) and cells[: len(header)] != header:  # files that were joined repeat their header
             yield where, {name: cell or None for name, cell in zip(header, cells, strict=False)}
 
-# %% ../../nbs/api/data/formats.ipynb #3da572d4
+# %% ../../nbs/api/data/formats.ipynb #5bd4427f
 def read_csv(path: Path, columns: Collection[str]) -> Rows:
     "The rows of a table whose cells are separated by commas, semicolons, tabs or bars."
     text = _unfenced(path)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
 
-    def split(separator: str, strict: bool = False) -> Any:
+    def parse(separator: str, strict: bool = False) -> Any:
         return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
     # NUL separates nothing. It wins for a table of one column, whose rows then keep their commas.
-    separator = max("\0,;\t|", key=lambda mark: _header(list(islice(split(mark), HEADER_ROWS)), columns)[:2])
-    reader, rows, line = split(separator, strict=True), [], 1
+    separator = max("\0,;\t|", key=lambda mark: _header(list(islice(parse(mark), HEADER_ROWS)), columns)[:2])
+    reader, rows, line = parse(separator, strict=True), [], 1
     try:
         for cells in reader:
             rows.append((f"{path}, line {line}", cells))
@@ -190,7 +190,7 @@ def read_xlsx(path: Path, columns: Collection[str]) -> Rows:
     title = next(iter(titles or sheets), "")
     return _below_header(list(numbered(sheets.get(title, []), f"{path}, sheet {title!r}")), columns)
 
-# %% ../../nbs/api/data/formats.ipynb #f9e3a02d
+# %% ../../nbs/api/data/formats.ipynb #cb15560f
 def read_parquet(path: Path, columns: Collection[str]) -> Rows:
     "The rows of a Parquet file."
     from pyarrow import parquet
@@ -198,7 +198,7 @@ def read_parquet(path: Path, columns: Collection[str]) -> Rows:
     return numbered(parquet.read_table(path).to_pylist(), str(path))
 
 
-def read_lines(path: Path, columns: Collection[str]) -> Rows:
+def read_txt(path: Path, columns: Collection[str]) -> Rows:
     "Each line of a text file that is not blank."
     lines = enumerate(_unfenced(path).split("\n"), 1)
     return ((f"{path}, line {number}", line.strip()) for number, line in lines if line.strip())
@@ -206,10 +206,10 @@ def read_lines(path: Path, columns: Collection[str]) -> Rows:
 
 READERS = {
     ".jsonl": read_json, ".ndjson": read_json, ".json": read_json, ".csv": read_csv, ".tsv": read_csv,
-    ".xlsx": read_xlsx, ".parquet": read_parquet, ".txt": read_lines,
+    ".xlsx": read_xlsx, ".parquet": read_parquet, ".txt": read_txt,
 }  # fmt: skip
 
-# %% ../../nbs/api/data/formats.ipynb #4e22f4ba
+# %% ../../nbs/api/data/formats.ipynb #5f5d7eaa
 def _read_file(path: Path, columns: Collection[str]) -> Rows:
     if path.is_dir():
         raise OdistillError(f"{path} is a folder. Name a file in it, or pass the result of datasets.load_from_disk.")
@@ -243,7 +243,7 @@ def _read_hub(name: str) -> Rows:
             "For another split or configuration, pass the result of datasets.load_dataset."
         ) from error
 
-
+# %% ../../nbs/api/data/formats.ipynb #ae7dea46
 def read_rows(source: Any, columns: Collection[str]) -> Rows:
     "The rows of a file, hub data set, DataFrame or iterable. `columns` are the keys by which a header is known."
     if isinstance(source, str) and source.startswith("sample:"):

@@ -55,7 +55,7 @@ def f1(reference: list[str], answer: list[str]) -> float:
 
 SCORES = {"exact": exact, "contains": contains, "f1": f1}
 
-# %% ../../nbs/api/data/scores.ipynb #aa4b4c27
+# %% ../../nbs/api/data/scores.ipynb #a7ea962d
 Scorer: TypeAlias = Callable[[Example, str], float]
 Score: TypeAlias = str | Scorer | None
 
@@ -65,8 +65,8 @@ SHORT_REFERENCE = 4  # words: up to this median length the default is "contains"
 def _against_reference(name: str) -> Scorer:
     def score(example: Example, text: str) -> float:
         reference, text = ((part or "").rpartition("</think>")[2] for part in (example.answer, text))
-        split = words if words(reference) else str.split  # a reference such as "+" has no words
-        return SCORES[name](split(reference) or [""], split(text))
+        cut = words if words(reference) else str.split  # a reference such as "+" has no words
+        return SCORES[name](cut(reference) or [""], cut(text))
 
     return score
 

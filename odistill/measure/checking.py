@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Report', 'check']
 
-# %% ../../nbs/api/measure/checking.ipynb #6e24018f
+# %% ../../nbs/api/measure/checking.ipynb #7b7a5bda
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -17,23 +17,26 @@ from typing import Any
 
 from huggingface_hub import ModelCard, hf_hub_download
 
-from ..data.examples import Prompts, read_documents, read_prompts
-from ..data.scores import scorer
+from ..data.examples import Prompts
 from ..errors import OdistillError
-from ..llm.models import ModelLike, Outline, load
-from .probe import Probe, findings
-from .probe import probe as measure
+from ..llm.models import ModelLike
+from ..llm.outlines import Outline, describe
+from .advice import advice
+from .probe import Probe, probe_findings, run_probe
+from ..methods import METHODS
 from ..settings import Settings, make_settings
-from ..train.cost import PRICES, Cost, Memory, Plan, estimate_cost, estimate_memory
-from ..train.folders import refuse_foreign
-from ..train.rules import Findings, advice, essentials, outline, teacher_outline
-from ..train.validation import split
+from ..showing import Shown, show
+from ..train.cost import PRICES, Cost, Memory, estimate_cost, estimate_memory
+from ..train.inputs import Inputs, read_inputs
+from ..train.plan import Plan, teacher_for
+from ..train.rules import Findings, essentials
 
-# %% ../../nbs/api/measure/checking.ipynb #8153ff8d
+# %% ../../nbs/api/measure/checking.ipynb #4f12f985
 @dataclass(repr=False)
-class Report:
+class Report(Shown):
     "What `check` found. It displays as a page in a notebook, and prints as text."
 
+    _view = "report"
     method: str
     problems: list[str] = field(default_factory=list)  # each would stop the run
     warnings: list[str] = field(default_factory=list)
@@ -62,20 +65,7 @@ class Report:
             self.problems.append(str(error))
 
     def __repr__(self) -> str:
-        from odistill.views.report import report_text
-
-        return report_text(self)
-
-    def _repr_html_(self) -> str:
-        from odistill.views.report import report_html
-
-        return report_html(self)
-
-    def to_html(self, path: str | Path | None = None) -> str:
-        "The report as one page, also written to `path` if there is one."
-        from odistill.views.frame import save
-
-        return save(self._repr_html_(), "Check", path)
+        return show("report:report_text", self)
 
 # %% ../../nbs/api/measure/checking.ipynb #67393bc5
 @cache
@@ -95,24 +85,8 @@ def _licence(model: Outline) -> str | None:
         return ", ".join(licence) if isinstance(licence, list) else licence and str(licence)
     return None
 
-# %% ../../nbs/api/measure/checking.ipynb #5258e5c1
-def _read(prompts: Prompts | None, settings: Settings) -> tuple[list[Any], list[Any]]:
-    read: Any = read_documents if settings.documents else read_prompts
-    examples, held = [] if prompts is None else read(prompts), []
-    if not isinstance(settings.validation, float | None):
-        held = read(settings.validation)
-    elif settings.validation and examples:
-        examples, held = split(examples, settings.validation, settings.seed)
-    if settings.method == "reinforce" and settings.score is None:
-        raise OdistillError('reinforce needs a reward. Give score: "exact", "contains", "f1" or a function.')
-    if not settings.documents:
-        scorer(settings.score, examples + held if settings.method == "reinforce" else held)
-    if settings.out is not None:
-        refuse_foreign(Path(settings.out).expanduser())
-    return examples, held
-
-
-def _check_prices(prices: Any) -> None:
+# %% ../../nbs/api/measure/checking.ipynb #af8037f1
+def _refuse_prices(prices: Any) -> None:
     if not isinstance(prices, Mapping) or not all(
         kind in PRICES and isinstance(price, Real) and 0 <= float(price) < math.inf for kind, price in prices.items()
     ):
@@ -135,13 +109,32 @@ def _estimate(report: Report, plan: Plan, prices: Mapping[str, float]) -> None:
         report.notes.append("To price this run, give prices for its kinds of token, or for an hour with probe=True.")
 
 
-def _measure(report: Report, plan: Plan, teacher: Any, earlier: Sequence[Report]) -> None:
-    if not plan.examples:
-        raise OdistillError("probe=True tries your prompts, and there are none. Give some.")
-    report.probe = measure(plan, teacher(), next((other.probe for other in earlier if other.probe), None))
-    report._add(findings(plan, report.probe))
+def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: Callable[[Plan], Probe] | None) -> None:
+    models = filter(None, [plan.teacher, plan.student])
+    report.licences = {model.name: licence for model in models if (licence := _licence(model))}
+    report._add(essentials(plan))
+    report._add(advice(plan))
+    report.plan = plan
+    with report._catching():
+        if measure and report.ok:
+            if not plan.examples:
+                raise OdistillError("probe=True tries your prompts, and there are none. Give some.")
+            report.probe = measure(plan)
+            report._add(probe_findings(plan, report.probe))
+    _estimate(report, plan, prices)
 
+# %% ../../nbs/api/measure/checking.ipynb #266ea925
+def _of_candidates(whole: Report, reports: dict[str, Report]) -> Report:
+    serving = [report for report in reports.values() if report.ok]
+    if serving:
+        shared = [text for text in serving[0].warnings if all(text in report.warnings for report in serving)]
+        return replace(whole, warnings=shared, candidates=reports)
+    if not whole.ok:
+        return whole
+    reasons = [f"{name}: {problem}" for name, report in reports.items() for problem in report.problems]
+    return replace(whole, problems=reasons or ["The list of students is empty. Give at least one."], candidates=reports)
 
+# %% ../../nbs/api/measure/checking.ipynb #1f107b9c
 def check(
     prompts: Prompts | None = None,  # Without them, only the models are checked
     *,
@@ -154,44 +147,25 @@ def check(
 ) -> Report:
     "Find what would stop or spoil a run, and estimate its memory and cost. Only a probe downloads weights."
     whole, prices = Report(method), {} if prices is None else prices
-    given, examples, held, tutor = Settings(method), list[Any](), list[Any](), None
+    given, inputs, taught_by = Settings(method), Inputs([], [], []), None
     with whole._catching():
-        given = make_settings(method, **settings)
+        inputs = read_inputs(prompts, given := make_settings(method, **settings))
     with whole._catching():
-        examples, held = _read(prompts, given) if whole.ok else (examples, held)
+        _refuse_prices(prices)
     with whole._catching():
-        _check_prices(prices)
-    with whole._catching():
-        tutor = teacher_outline(teacher, method)
+        taught_by = teacher_for(METHODS[method], teacher) if method in METHODS else None
+    loaded, reports = cache(lambda: taught_by and taught_by.loaded()), dict[str, Report]()
 
-    @cache
-    def loaded() -> Any:
-        return (tutor.model or load(tutor.name)) if tutor else teacher if method == "off_policy" else None
+    def measure(plan: Plan) -> Probe:
+        return run_probe(replace(plan, taught_by=loaded()), next((r.probe for r in reports.values() if r.probe), None))
 
-    several, reports = isinstance(student, list | tuple), dict[str, Report]()
-    for source in student if isinstance(student, list | tuple) else [student]:
+    sources: Any = student if isinstance(student, list | tuple) else [student]
+    for source in sources:
         report = Report(method, problems=list(whole.problems))
         with report._catching():
-            plan = Plan(given, tutor, outline(source), examples, held)
+            plan = Plan(given, taught_by, describe(source), *inputs)
             if whole.ok:
-                models = filter(None, [plan.teacher, plan.student])
-                report.licences = {model.name: licence for model in models if (licence := _licence(model))}
-                report._add(essentials(plan))
-                report._add(advice(plan))
-                report.plan = plan
-                with report._catching():
-                    _measure(report, plan, loaded, list(reports.values())) if probe and report.ok else None
-                _estimate(report, plan, prices)
+                _examine(report, plan, prices, measure if probe else None)
         name = str(source if isinstance(source, Path) else getattr(source, "name", source))
         reports[name if name not in reports else f"{name} ({len(reports) + 1})"] = report
-    if not several:
-        return report
-    if whole.ok and not any(report.ok for report in reports.values()):
-        reasons = [f"{name}: {problem}" for name, report in reports.items() for problem in report.problems]
-        whole.problems = reasons or ["The list of students is empty. Give at least one."]
-        return replace(whole, candidates=reports)
-    serving = [report for report in reports.values() if report.ok]
-    whole.warnings = (
-        [text for text in serving[0].warnings if all(text in r.warnings for r in serving)] if serving else []
-    )
-    return replace(whole, candidates=reports if serving else {})
+    return _of_candidates(whole, reports) if sources is student else report

@@ -5,21 +5,24 @@
 # %% auto #0
 __all__ = ['Candidate', 'interval', 'Evaluation', 'evaluate']
 
-# %% ../../nbs/api/measure/evaluation.ipynb #dc521d00
+# %% ../../nbs/api/measure/evaluation.ipynb #9e850544
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
+from os import PathLike
 from statistics import fmean, stdev
 
-from ..data.examples import Example, Messages, Prompts, as_messages, read_prompts
+from ..data.examples import Example, Messages, Prompts, read_prompts
 from ..data.scores import Score, scorer, words
 from ..engine.comparing import mean_divergence
-from ..engine.sampling import sample
+from ..engine.teachers import ModelTeacher, Teacher, as_teacher
 from ..errors import OdistillError, warn
-from ..llm.models import Model, ModelLike, describe, load, pair
+from ..llm.models import Model, ModelLike
+from ..llm.outlines import Outline, describe
+from ..llm.pairs import cannot_grade, pair
+from ..showing import Shown, show
 
 # %% ../../nbs/api/measure/evaluation.ipynb #d084144b
 def interval(values: Sequence[float]) -> tuple[float, float]:
@@ -35,7 +38,7 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     t = (12.706, 4.303, 3.182, 2.776)[free - 1] if free < 5 else z + 2.37 / free + 2.82 / free**2 + 2.9 / free**3
     return mean - t * stdev(values) / math.sqrt(count), mean + t * stdev(values) / math.sqrt(count)
 
-# %% ../../nbs/api/measure/evaluation.ipynb #b9adaaa7
+# %% ../../nbs/api/measure/evaluation.ipynb #de627de7
 def _named(names: Sequence[str], *roles: str) -> str | None:
     return next((name for role in roles for name in names if name.casefold() == role), None)
 
@@ -45,10 +48,19 @@ def _variety(texts: list[str]) -> float:
     return len(set(pairs)) / max(len(pairs), 1)
 
 
+def _bounded(metric: str, values: list[float]) -> tuple[float, float]:
+    if metric == "divergence" and not any(values):
+        return 0.0, 0.0
+    floor, ceiling = {"divergence": (0.0, math.inf), "f1": (0.0, 1.0)}.get(metric, (-math.inf, math.inf))
+    low, high = interval(values)
+    return max(low, floor), min(high, ceiling)
+
+# %% ../../nbs/api/measure/evaluation.ipynb #482d62fc
 @dataclass(repr=False)
-class Evaluation:
+class Evaluation(Shown):
     "Every answer and its score. It displays as a page in a notebook, and prints as a table."
 
+    _view = "evaluation"
     metric: str  # the score's name, or "divergence", where lower is better
     examples: list[Example]
     answers: dict[str, list[str]]
@@ -65,12 +77,7 @@ class Evaluation:
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         "95% intervals for `scores`."
-        if self.metric == "divergence":
-            found = {name: interval(values) if any(values) else (0.0, 0.0) for name, values in self.per_prompt.items()}
-            return {name: (max(low, 0.0), high) for name, (low, high) in found.items()}
-        floor, ceiling = (0.0, 1.0) if self.metric == "f1" else (-math.inf, math.inf)
-        found = {name: interval(values) for name, values in self.per_prompt.items()}
-        return {name: (max(low, floor), min(high, ceiling)) for name, (low, high) in found.items()}
+        return {name: _bounded(self.metric, values) for name, values in self.per_prompt.items()}
 
     @property
     def against(self) -> str:
@@ -99,9 +106,8 @@ class Evaluation:
         "0 at the starting student's score and 1 at the teacher's. Empty unless the teacher is ahead."
         if self.start is None or not (gap := -fmean(self.lead(self.start))) > 1e-9:
             return {}
-        return {
-            name: 1 + fmean(self.lead(name)) / gap for name in self.answers if name not in (self.against, self.start)
-        }
+        ends = (self.against, self.start)
+        return {name: 1 + fmean(self.lead(name)) / gap for name in self.answers if name not in ends}
 
     @property
     def variety(self) -> dict[str, float]:
@@ -109,52 +115,35 @@ class Evaluation:
         return {name: _variety(texts) for name, texts in self.answers.items()}
 
     def __repr__(self) -> str:
-        from odistill.views.evaluation import evaluation_text
+        return show("evaluation:evaluation_text", self)
 
-        return evaluation_text(self)
-
-    def _repr_html_(self) -> str:
-        from odistill.views.evaluation import evaluation_html
-
-        return evaluation_html(self, limit=24)
-
-    def to_html(self, path: str | Path | None = None) -> str:
-        "One page with every answer, also written to `path` if there is one."
-        from odistill.views.evaluation import evaluation_page
-
-        return evaluation_page(self, path)
-
-# %% ../../nbs/api/measure/evaluation.ipynb #2311c681
+# %% ../../nbs/api/measure/evaluation.ipynb #c26fb8d0
 Candidate = ModelLike | Callable[[Messages], str]
 
 
-def _ask_function(name: str, function: Callable[[Messages], str], example: Example) -> str:
-    text = function(as_messages(example))
-    if not isinstance(text, str):
-        raise OdistillError(f"The function {name!r} returned {text!r:.60}. Return the answer's text.")
-    return text
-
-
-def _check_models(models: Mapping[str, Candidate], by_divergence: bool) -> None:
+def _writers(models: Mapping[str, Candidate], by_divergence: bool) -> dict[str, Teacher]:
     if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
         raise OdistillError('Give each model a name: models={"teacher": ..., "before": ..., "after": ...}.')
+    writers = {}
     for name, source in models.items():
-        if isinstance(source, Model | str | Path):
-            describe(source)  # a mistyped name fails here, before the other models have taken their time
-        elif not callable(source) or hasattr(source, "state_dict"):
+        if hasattr(source, "state_dict") or not (
+            callable(source) or isinstance(source, Model | Outline | str | PathLike)
+        ):
             raise OdistillError(f"{name!r} is a {type(source).__name__}. Pass the result of load, a name or a folder.")
-        elif by_divergence:
+        writers[name] = as_teacher(source, name)  # a mistyped name fails here, before the others have taken their time
+        if by_divergence and not writers[name].reads:
             raise OdistillError(f"The function {name!r} has no divergence. Add reference answers, or pass score.")
+    return writers
 
 
-def _comparable(teacher: Model, model: Model, name: str) -> tuple[Model | None, Model]:
-    try:
-        return pair(teacher, model)
-    except OdistillError as error:
-        warn(f"{name!r} gets no divergence. To compare it, add reference answers or pass score. {error}")
-        return None, model
+def _comparable(teacher: Outline, model: Outline, name: str) -> tuple[Model | None, Teacher]:
+    if reason := cannot_grade(teacher, model):
+        warn(f"{name!r} gets no divergence. To compare it, add reference answers or pass score. {reason}")
+        return None, ModelTeacher(model).loaded()
+    grader, student = pair(teacher, model)
+    return grader, ModelTeacher(describe(student))
 
-# %% ../../nbs/api/measure/evaluation.ipynb #cc415914
+# %% ../../nbs/api/measure/evaluation.ipynb #b201c56e
 def evaluate(
     prompts: Prompts,  # Held-out questions, with reference answers if you have them
     *,
@@ -167,29 +156,25 @@ def evaluate(
     "Ask every model every question, and score the answers."
     examples = read_prompts(prompts)
     metric, judge = scorer(score, examples) or ("divergence", None)
-    _check_models(models, by_divergence=judge is None)
+    writers, conversations = _writers(models, by_divergence=judge is None), [e.messages for e in examples]
     result = Evaluation(metric, examples, {name: [] for name in models}, {}, {}, {}, {}, temperature)
-    conversations = [example.messages for example in examples]
-    teacher = None if judge else load(models[result.against])
-    for name, source in models.items():
-        length = truncated = speed = math.nan
+    if judge is None:
+        writers[result.against] = writers[result.against].loaded()
+    for name, writer in writers.items():
+        teacher = None if judge or name == result.against else writers[result.against].outline
+        grader, writer = (
+            _comparable(teacher, writer.outline, name) if teacher and writer.outline else (None, writer.loaded())
+        )
+        started, replies = time.perf_counter(), writer.write(conversations, max_tokens, temperature, seed)
+        seconds, ids = time.perf_counter() - started, [each.ids for each in replies if each.ids]
         values = [0.0 if name == result.against else math.nan] * len(examples)
-        if isinstance(source, Model | str | Path):
-            grader, model = None, teacher if teacher and name == result.against else load(source)
-            if teacher and name != result.against:
-                grader, model = _comparable(teacher, model, name)
-            prompt_ids = [model.chat.prompt_ids(messages) for messages in conversations]
-            seeds, started = [(seed, index) for index in range(len(examples))], time.perf_counter()
-            answers = sample(model, prompt_ids, max_tokens=max_tokens, temperature=temperature, seeds=seeds)
-            seconds, ids = time.perf_counter() - started, [answer.ids for answer in answers]
-            length, truncated = fmean(map(len, ids)), fmean(answer.truncated for answer in answers)
-            speed, texts = sum(map(len, ids)) / seconds, [model.chat.text(answer) for answer in ids]
-            if grader:
-                values = mean_divergence(teacher=grader, student=model, conversations=conversations, answers=ids)
-            del model  # before the next one loads
-        else:
-            texts = [_ask_function(name, source, example) for example in examples]
-        result.answers[name] = texts
+        if grader and writer.outline:
+            values = mean_divergence(
+                teacher=grader, student=writer.outline.load(), conversations=conversations, answers=ids
+            )
+        result.answers[name] = texts = [each.text for each in replies]
         result.per_prompt[name] = list(map(judge, examples, texts)) if judge else values
-        result.mean_length[name], result.truncated[name], result.tokens_per_second[name] = length, truncated, speed
+        result.mean_length[name] = fmean(map(len, ids)) if ids else math.nan
+        result.truncated[name] = fmean(each.truncated for each in replies) if ids else math.nan
+        result.tokens_per_second[name] = sum(map(len, ids)) / seconds if ids else math.nan
     return result

@@ -4,21 +4,20 @@
 
 # %% auto #0
 __all__ = ['Records', 'Line', 'AXES', 'COLOURS', 'PHASES', 'is_number', 'number', 'total', 'Chart', 'are_shares', 'charts',
-           'phases', 'named_runs', 'stroke', 'stand_in', 'draw', 'LivePlot']
+           'phases', 'named_runs', 'stroke', 'stand_in', 'draw']
 
-# %% ../../nbs/api/views/charts.ipynb #cdb0a277
+# %% ../../nbs/api/views/charts.ipynb #ec171e36
 import math
-import time
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 from ..errors import OdistillError
-from .frame import escape, fragment
+from ..methods import METHODS
+from .frame import escape
 
 # %% ../../nbs/api/views/charts.ipynb #0af02523
 Records = Sequence[Mapping[str, Any]]
@@ -55,12 +54,11 @@ class Chart:
     lines: list[Line]
     percent: bool = False
 
-# %% ../../nbs/api/views/charts.ipynb #bc614c0c
+# %% ../../nbs/api/views/charts.ipynb #ca29b3bd
 _LOSSES = {
-    "on_policy": "divergence, nats a token",
-    "off_policy": "cross-entropy, nats a token",
-    "finetune": "cross-entropy, nats a token",
-    "reinforce": "policy gradient; judge by the reward",
+    "divergence": "divergence, nats a token",
+    "cross-entropy": "cross-entropy, nats a token",
+    "policy gradient": "policy gradient; judge by the reward",
 }
 _QUANTITIES = {
     "reward": ("Reward", "mean over a step's answers"),
@@ -95,7 +93,7 @@ def _chart(title: str, note: str, recorded: list[list[tuple[float, Any]]], perce
         lines[index] = [(group[-1][0], fmean(value for _, value in group)) for group in groups]
     return Chart(title, note, lines, percent)
 
-
+# %% ../../nbs/api/views/charts.ipynb #974df421
 def charts(runs: Sequence[Any], against: str = "steps") -> list[Chart]:
     "A chart for each quantity that any of `runs` recorded, against steps, answer tokens or seconds of training."
     if against not in AXES:
@@ -110,7 +108,9 @@ def charts(runs: Sequence[Any], against: str = "steps") -> list[Chart]:
         percent = are_shares([entry for run in runs for entry in run.validations if entry["metric"] == metric])
         better = "lower" if metric in ("divergence", "loss") else "higher"
         found.append(_chart("Validation", f"{metric}, {better} is better", recorded, percent))
-    losses = {_LOSSES.get(run.method, "what each step minimizes") for run in runs}
+    losses = {
+        _LOSSES[METHODS[run.method].loss] if run.method in METHODS else "what each step minimizes" for run in runs
+    }
     loss_note = losses.pop() if len(losses) == 1 else "each method has its own kind"
     for key, (title, note) in {"loss": ("Loss", loss_note), **_QUANTITIES}.items():
         recorded = [[(at[record["step"]], record.get(key)) for record in run.history] for run, at in placed]
@@ -131,7 +131,7 @@ def named_runs(runs: Mapping[str, Any]) -> dict[str, Any]:
         raise OdistillError('Give the runs as a dict, such as {"first": run, "second": load_run("runs/second")}.')
     return {str(name): run for name, run in runs.items()}
 
-# %% ../../nbs/api/views/charts.ipynb #1a2a8982
+# %% ../../nbs/api/views/charts.ipynb #78bb17a0
 COLOURS = {"orange": "#d55e00", "blue": "#0072b2", "green": "#00875f", "purple": "#b4568c", "yellow": "#b07a00"}
 PHASES = {"sample": "purple", "teacher": "blue", "student": "orange", "loss": "yellow", "update": "green"}
 _DASHES = ["none", "7 4", "1 4", "9 4 1 4"]
@@ -153,14 +153,14 @@ def stand_in(paths: str, width: int, height: int, style: str = "") -> str:
     source = f"data:image/svg+xml;base64,{b64encode(drawing.encode()).decode()}"
     return f'<img class="od-stand-in" alt="" width="{width}" height="{height}" src="{source}">'
 
-
+# %% ../../nbs/api/views/charts.ipynb #4a1be4d2
 def _ticks(low: float, high: float, most: int, least_gap: float = 1e-9) -> list[float]:
-    "Round numbers that reach from `low` to `high`, in about `most` gaps."
-    rough = max((high - low or 1) / most, least_gap)
-    unit = 10.0 ** math.floor(math.log10(rough))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)
-    first = math.floor(low / gap)
-    return [gap * index for index in range(first, max(math.ceil(high / gap - 1e-9), first + 1) + 1)]
+    "Round numbers that reach from `low` to `high`, in about `most` gaps of at least `least_gap`."
+    from matplotlib.ticker import MaxNLocator  # slow to import, so not before a chart is drawn
+
+    span = max(high - low or 1, least_gap)
+    gaps = max(1, min(most, int(span / least_gap)))
+    return list(map(float, MaxNLocator(gaps, steps=[1, 2, 5, 10], min_n_ticks=1).tick_values(low, low + span)))
 
 
 def _draw(chart: Chart, against: str, end: float) -> tuple[str, dict[str, Any]]:
@@ -178,7 +178,7 @@ def _draw(chart: Chart, against: str, end: float) -> tuple[str, dict[str, Any]]:
     marks = [f'<i class="od-y" style="top: {top(y)}%" data-tick="{number(y, chart.percent)}"></i>' for y in ticks]
     for x in _ticks(0, end, 5, 0.01 if against == "seconds" else 1):
         label = f"{x / 1e6:g}M" if x >= 1e6 else f"{x / 1e3:g}k" if x >= 1e3 else f"{x:g}"
-        marks += [f'<i class="od-x" style="left: {left(x)}%" data-tick="{label}"></i>'] if x <= end else []
+        marks += [f'<i class="od-x" style="left: {left(x)}%" data-tick="{label}"></i>'] if 0 <= x <= end else []
     paths = []
     for index, line in enumerate(lines):
         points = [f"{x:g} {y:g}" for x, y, *_ in line]
@@ -202,34 +202,3 @@ def draw(found: Sequence[Chart], against: str = "steps", end: float = 0) -> tupl
     drawn = [_draw(chart, against, end) for chart in found]
     body = "".join(html for html, _ in drawn) or '<p class="od-note">No step has been recorded.</p>'
     return f'<div class="od-charts">{body}</div>', [points for _, points in drawn]
-
-# %% ../../nbs/api/views/charts.ipynb #3de22725
-class LivePlot:
-    "Curves that grow in a notebook while a run trains, redrawn at most once in `interval` seconds."
-
-    def __init__(self, total_steps: int, method: str = "", interval: float = 1.0):
-        self.total_steps, self.method, self.interval = total_steps, method, interval
-        self._drawn_at = time.monotonic()
-        self._output: Any = None
-
-    def update(self, history: Records, validations: Records = ()) -> None:
-        "Redraw, unless the last drawing is too recent."
-        if time.monotonic() - self._drawn_at < self.interval:
-            return
-        from IPython.display import display
-
-        run = SimpleNamespace(method=self.method, history=history, validations=validations)
-        body, _ = draw(charts([run]), end=self.total_steps)
-        title = f'<div class="od-label">Training: step {len(history):,} of {self.total_steps:,}</div>'
-        bundle = {"text/html": fragment("live-plot", title + body, assets=["curves.css"])}
-        if self._output is None:
-            self._output = display(bundle, raw=True, display_id=True)
-        else:
-            self._output.update(bundle, raw=True)
-        self._drawn_at = time.monotonic()
-
-    def close(self) -> None:
-        "Take the plot away."
-        if self._output is not None:
-            self._output.update({}, raw=True)
-        self._output = None

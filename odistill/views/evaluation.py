@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['evaluation_text', 'evaluation_html', 'evaluation_page']
 
-# %% ../../nbs/api/views/evaluation.ipynb #9a649643
+# %% ../../nbs/api/views/evaluation.ipynb #f37d7d16
 import math
 import textwrap
 from pathlib import Path
 
 from ..measure.evaluation import Evaluation, interval
-from .frame import escape, fragment, save
+from .frame import escape, fragment, save_page
+from .tables import Cell, html_table, row_heading, text_table
 
-# %% ../../nbs/api/views/evaluation.ipynb #7f7e538a
+# %% ../../nbs/api/views/evaluation.ipynb #4216dfe7
 _MEANINGS = {
     "exact": "The score is “exact”: the share of answers that are the reference and nothing else.",
     "contains": "The score is “contains”: the share of answers that contain the reference.",
@@ -36,16 +37,20 @@ def _notes(result: Evaluation) -> list[str]:
         notes.append(f"Over a tenth of the answers of {', '.join(cut)} were cut off at max_tokens.")
     return notes
 
-
+# %% ../../nbs/api/views/evaluation.ipynb #3f8129e2
 def _cells(values: dict[str, float], style: str) -> dict[str, str]:
     return {name: format(value, style) for name, value in values.items() if math.isfinite(value)}
+
+
+def _intervals(result: Evaluation) -> dict[str, tuple[float, float]]:
+    return {name: ends for name, ends in result.intervals.items() if math.isfinite(sum(ends))}
 
 
 def _columns(result: Evaluation) -> tuple[dict[str, dict[str, str]], ...]:
     "The columns on quality and those on manner, each as its heading and a cell for every model that has one."
     style = ".0%" if all(set(values) <= {0, 1} for values in result.per_prompt.values()) else ".3f"
     style = ".3f" if result.metric == "divergence" else style
-    intervals = {name: ends for name, ends in result.intervals.items() if math.isfinite(sum(ends))}
+    intervals = _intervals(result)
     quality = {
         result.metric: _cells(result.scores, style),
         "95% interval": {name: f"{low:{style}} to {high:{style}}" for name, (low, high) in intervals.items()},
@@ -67,34 +72,27 @@ def _disagreements_first(result: Evaluation) -> list[int]:
     rows = [[value for value in row if not math.isnan(value)] for row in zip(*result.per_prompt.values(), strict=True)]
     return sorted(range(len(rows)), key=lambda index: min(rows[index]) - max(rows[index]))
 
-# %% ../../nbs/api/views/evaluation.ipynb #a6b2911e
+# %% ../../nbs/api/views/evaluation.ipynb #367e7b6b
 def evaluation_text(result: Evaluation) -> str:
     "The figures, and the answers to the prompt on which the models differ most."
     blocks = ["\n".join(textwrap.fill(note, 80) for note in _notes(result))]
     width = max(map(len, [*result.answers, "reference"]))
     for columns in _columns(result):
-        lines = [f"{name:{width}}" for name in ["", *result.answers]]
-        for heading, cells in columns.items():
-            column = [heading, *(cells.get(name, "") for name in result.answers)]
-            lines = [f"{line}  {cell:>{max(map(len, column))}}" for line, cell in zip(lines, column, strict=True)]
-        blocks.append("\n".join(map(str.rstrip, lines)))
+        rows = [[name, *(cells.get(name, "") for cells in columns.values())] for name in result.answers]
+        blocks.append("\n".join(text_table([[" " * width, *columns], *rows], align="<>")))
     index = _disagreements_first(result)[0]
     example = result.examples[index]
     texts = [("prompt", example.prompt), ("reference", example.answer)]
     texts += [(name, answers[index]) for name, answers in result.answers.items()]
-    blocks.append(
-        "\n".join(
-            f"{name:{width}}  {text[:200]!r}{'…' * (len(text) > 200)}" for name, text in texts if text is not None
-        )
-    )
+    shown = [
+        [name.ljust(width), f"{text[:200]!r}{'…' * (len(text) > 200)}"] for name, text in texts if text is not None
+    ]
+    blocks.append("\n".join(text_table(shown)))
     return "\n\n".join(blocks)
 
-# %% ../../nbs/api/views/evaluation.ipynb #136020fe
+# %% ../../nbs/api/views/evaluation.ipynb #d8aced86
 def _bars(result: Evaluation) -> dict[str, str]:
-    scores, intervals = (
-        result.scores,
-        {name: ends for name, ends in result.intervals.items() if math.isfinite(sum(ends))},
-    )
+    scores, intervals = result.scores, _intervals(result)
     ends = [0.0, float(result.metric != "divergence"), *(end for both in intervals.values() for end in both)]
     bars = {}
     for name, (low, high) in intervals.items():
@@ -106,16 +104,16 @@ def _bars(result: Evaluation) -> dict[str, str]:
     return bars
 
 
-def _table(result: Evaluation, columns: dict[str, dict[str, str]], bars: dict[str, str]) -> str:
-    rows = "<tr><th></th>" + "".join(f"<th>{escape(heading)}</th>" for heading in columns) + "</tr>"
+def _figures(result: Evaluation, columns: dict[str, dict[str, str]], bars: dict[str, str]) -> str:
+    rows: list[list[str | Cell]] = []
     for name in result.answers:
         cells = [escape(column.get(name, "")) for column in columns.values()]
         if name in bars:
             cells[:2] = f"<strong>{cells[0]}</strong>", f'<span class="od-interval">{bars[name]}{cells[1]}</span>'
-        rows += f'<tr><th scope="row">{escape(name)}</th>{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
-    return f'<div class="od-scroll"><table>{rows}</table></div>'
+        rows.append([row_heading(escape(name)), *cells])
+    return f'<div class="od-scroll">{html_table(["", *map(escape, columns)], rows)}</div>'
 
-
+# %% ../../nbs/api/views/evaluation.ipynb #f099caa0
 def _side_by_side(result: Evaluation, index: int, binary: bool) -> str:
     example, cards = result.examples[index], ""
     for name, answers in result.answers.items():
@@ -134,7 +132,7 @@ def _side_by_side(result: Evaluation, index: int, binary: bool) -> str:
     return f'<div class="od-case">{head}<div class="od-cards">{cards}</div></div>'
 
 
-def evaluation_html(result: Evaluation, limit: int | None = None) -> str:
+def evaluation_html(result: Evaluation, limit: int | None = 24) -> str:
     "The view, with the answers to at most `limit` prompts."
     quality, manner = _columns(result)
     binary = quality[result.metric][result.against].endswith("%")
@@ -142,7 +140,7 @@ def evaluation_html(result: Evaluation, limit: int | None = None) -> str:
     body = '<div class="od-title">Evaluation</div>' + "".join(
         f'<p class="od-note">{escape(x)}</p>' for x in _notes(result)
     )
-    body += _table(result, quality, _bars(result)) + _table(result, manner, {})
+    body += _figures(result, quality, _bars(result)) + _figures(result, manner, {})
     body += f'<div class="od-label">Answers, widest disagreement first</div>{"".join(cases[:2])}'
     if cases[2:]:
         rest = f" (to_html has all {len(result.examples):,})" if len(cases) < len(result.examples) else ""
@@ -152,4 +150,4 @@ def evaluation_html(result: Evaluation, limit: int | None = None) -> str:
 
 def evaluation_page(result: Evaluation, path: str | Path | None = None) -> str:
     "The view as a document with every answer."
-    return save(evaluation_html(result), "Evaluation", path)
+    return save_page(evaluation_html(result, limit=None), "Evaluation", path)

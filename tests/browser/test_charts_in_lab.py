@@ -9,14 +9,16 @@ from odistill import beta_explorer
 from odistill.views.run import run_html
 
 LIVE = """
-from odistill.views.charts import LivePlot
+from odistill.train.hooks import LivePlot
 
-live, history = LivePlot(total_steps=9, interval=0), [{"step": n, "loss": 1 / n} for n in range(1, 10)]
+live = LivePlot(od.Run("finetune", {"steps": 9}, {}), interval=0)
+live.start()
 for step in range(1, 6):
-    live.update(history[:step])
+    live.run.history.append({"step": step, "loss": 1 / step})
+    live.stepped({})
 """
 PANEL = "panel = od.beta_explorer().widget()\npanel"
-READ = "live.close()\nprint(f'beta {panel.beta:.2f}, deviation {panel.fit.deviation:.1f}')"
+READ = "live.end()\nprint(f'beta {panel.beta:.2f}, deviation {panel.fit.deviation:.1f}')"
 
 
 def test_saved_views_read_well_and_live_ones_work(browser, lab, tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['for_writing', 'for_reading', 'recomputing']
 
-# %% ../../../nbs/api/engine/fast/layers.ipynb #fe7e840a
+# %% ../../../nbs/api/engine/fast/layers.ipynb #53f92f01
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# %% ../../../nbs/api/engine/fast/layers.ipynb #ef3f2d63
+from ...stopping import uninterrupted
+
+# %% ../../../nbs/api/engine/fast/layers.ipynb #e05b9917
 @contextmanager
 def _lend(network: nn.Module, make: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
     own = {}
@@ -26,10 +28,11 @@ def _lend(network: nn.Module, make: Callable[[Any], Callable[..., Any] | None]) 
                 own[layer], layer.forward = vars(layer).get("forward"), forward
         yield
     finally:
-        for layer, forward in own.items():
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                layer.forward = forward
+        with uninterrupted():
+            for layer, forward in own.items():
+                vars(layer).pop("forward", None)
+                if forward is not None:
+                    layer.forward = forward
 
 
 def _is_plain(layer: Any) -> bool:
@@ -47,8 +50,8 @@ def _adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
     ordinary = not layer.lora_variant and up.bias is None and all(map(_is_plain, (layer.base_layer, down, up)))
     return (down.weight, up.weight, layer.scaling[names[0]]) if ordinary and "forward" not in vars(layer) else None
 
-# %% ../../../nbs/api/engine/fast/layers.ipynb #dea0f82e
-_FEW_ROWS, _STRIP = 64, 16
+# %% ../../../nbs/api/engine/fast/layers.ipynb #58bc4ede
+_FEW_ROWS, _STRIP_ROWS, _STRIP = 16, 64, 16
 
 
 def _transposed(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ def _transposed(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
 
 def _in_strips(strips: Tensor, bias: Tensor | None, usual: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     shape = inputs.shape
-    if len(shape) != 3 or shape[0] != 1 or not 1 <= shape[1] <= _FEW_ROWS:
+    if len(shape) != 3 or shape[0] != 1 or not 1 <= shape[1] <= _STRIP_ROWS:
         return usual(inputs)
     outputs = torch.bmm(inputs.expand(strips.shape[0], -1, -1), strips).transpose(0, 1).reshape(1, shape[1], -1)
     return outputs if bias is None else outputs + bias
