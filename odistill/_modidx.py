@@ -232,6 +232,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'odistill.course.tiny._example': ('api/course/tiny.html#_example', 'odistill/course/tiny.py'),
                                       'odistill.course.tiny._fill': ('api/course/tiny.html#_fill', 'odistill/course/tiny.py'),
                                       'odistill.course.tiny._restore': ('api/course/tiny.html#_restore', 'odistill/course/tiny.py'),
+                                      'odistill.course.tiny._steps': ('api/course/tiny.html#_steps', 'odistill/course/tiny.py'),
                                       'odistill.course.tiny._tokenizer': ('api/course/tiny.html#_tokenizer', 'odistill/course/tiny.py'),
                                       'odistill.course.tiny._train': ('api/course/tiny.html#_train', 'odistill/course/tiny.py'),
                                       'odistill.course.tiny.answer': ('api/course/tiny.html#answer', 'odistill/course/tiny.py'),

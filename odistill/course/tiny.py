@@ -6,17 +6,19 @@
 __all__ = ['THINGS', 'ROOMS', 'TEACHER', 'STUDENT', 'question', 'prompts', 'numbers', 'answer', 'sums', 'score', 'Recipe',
            'build', 'teacher', 'student']
 
-# %% ../../nbs/api/course/tiny.ipynb #0848ea7f
+# %% ../../nbs/api/course/tiny.ipynb #8a4c7f4f
 import hashlib
 import os
 import random
 import re
 import string
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -167,7 +169,17 @@ def _batch(rng: random.Random, step: int, tokenizer: PreTrainedTokenizerFast) ->
     targets[torch.tensor(right).unbind(1)] = 1
     return torch.cat([torch.tensor(starts), torch.tensor(written)], 1), targets / targets.sum(-1, keepdim=True)
 
-# %% ../../nbs/api/course/tiny.ipynb #b101efef
+# %% ../../nbs/api/course/tiny.ipynb #2d5d8820
+def _steps(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe: Recipe) -> Iterator[int]:
+    yield from range(recipe.steps)
+    if replace(recipe, seed=STUDENT.seed) == STUDENT:
+        model, trial = load(network, tokenizer), prompts(200, seed=50)
+        for extra in range(0, 200, 2):
+            if fmean(map(score, trial, model.ask(trial, max_tokens=40))) >= (0.35 if extra else 0.3):
+                return
+            yield from (recipe.steps + extra, recipe.steps + extra + 1)
+
+# %% ../../nbs/api/course/tiny.ipynb #4bca41df
 def _even_out(gradient: Tensor) -> Tensor:
     "`gradient` with its singular values all brought near 1, by Newton-Schulz iteration."
     if gradient.shape[0] > gradient.shape[1]:
@@ -183,16 +195,17 @@ def _train(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe
     momenta = {weight: torch.zeros_like(weight) for weight in network.model.layers.parameters() if weight.ndim == 2}
     adam = torch.optim.Adam([weight for weight in network.parameters() if weight not in momenta], betas=(0.9, 0.98))
     rng, sums_right = random.Random(recipe.seed), 0.0
-    for step in range(recipe.steps):
+    for step in _steps(network, tokenizer, recipe):
         ids, targets = _batch(rng, step, tokenizer)
         length = targets.shape[1]
         logits = network(ids[:, :-1], use_cache=False, logits_to_keep=length).logits
         losses = -(targets * F.log_softmax(logits, -1)).sum(-1)
         totals = ids[0, -length - 1 : -1] == tokenizer.convert_tokens_to_ids("Ġis")
         sums_right += 0.2 * (float((logits.argmax(-1) == targets.argmax(-1))[:, totals].float().mean()) - sums_right)
-        (losses * (~totals | (sums_right <= recipe.sums_right))).mean().backward()
+        (losses * (~totals | (sums_right <= recipe.sums_right or step >= recipe.steps))).mean().backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        rate = adam.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1, 2.02 - 2 * step / recipe.steps)
+        falling = 2.02 - 2 * step / recipe.steps if step < recipe.steps else 0.03
+        rate = adam.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1, falling)
         adam.step()
         for weight, momentum in momenta.items():
             momentum.lerp_(weight.grad, 0.1)
