@@ -1,10 +1,11 @@
 import json
+import random
 
 import pytest
 import torch
-from helpers import random_model
+from helpers import byte_tokenizer, random_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from odistill import OdistillError, Trace, divergence, grade
 from odistill.engine import grading
@@ -70,6 +71,26 @@ def test_sentencepiece_spaces_survive():
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
     assert grading._pieces(tokenizer, [0, 1, 2]) == ["a", " cat", "s"]
     assert grading._labels(tokenizer, {1, 2}) == {1: " cat", 2: "s"}
+
+
+def byte_fallback_tokenizer():
+    words = ["▁", "▁a", "cat", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [], byte_fallback=True))
+    parts = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(parts)
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, byte_fallback_tokenizer, ByT5Tokenizer])
+def test_any_ids_get_one_piece_each_and_whole_text_joins_up(make):
+    tokenizer, rng = make(), random.Random(0)
+    for _ in range(100):
+        text = "a" + "".join(rng.choices("ab é日🙂\n", k=rng.randrange(8)))
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert "".join(grading._pieces(tokenizer, ids)) == text
+        noise = ids + rng.choices(range(259), k=rng.randrange(8))
+        pieces = grading._pieces(tokenizer, noise)
+        assert len(pieces) == len(noise) and "".join(pieces) == tokenizer.decode(noise)
 
 
 def test_a_sampled_answer_follows_its_seed_and_a_cut_one_gets_no_end_token(pair):

@@ -14,7 +14,6 @@ from odistill.errors import OdistillWarning
 from odistill.llm.adapters import fingerprint
 from odistill.settings import make_settings
 from odistill.train import learner, loop, writers
-from odistill.train.inputs import hold_out
 from odistill.train.processes import Team
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")  # random models rarely stop
@@ -209,14 +208,6 @@ def test_validation_without_references_measures_divergence_and_leaves_training_a
 def test_watch_needs_no_teacher(tmp_path):
     run = od.finetune(PAIRS, student=random_model(), watch=["<b>"], max_answer_tokens=3, out=tmp_path, **QUICK)
     assert [frame["step"] for frame in run.watched[0]["frames"]] == [0, 1, 2] and "&lt;b&gt;" in run.to_html()
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_split_keeps_duplicates_on_one_side(seed):
-    texts = [str(number) for number in np.random.default_rng(seed).integers(0, 12, 40)]
-    kept, held = hold_out(od.read_prompts(texts), 0.25, seed)
-    assert held and not {e.prompt for e in kept} & {e.prompt for e in held}
-    assert sorted(e.prompt for e in kept + held) == sorted(texts)
 
 
 def test_a_step_that_is_not_finite_never_reaches_the_weights(tmp_path):

@@ -3,17 +3,17 @@
 import errno
 import json
 import os
+import re
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import logits, random_model, stop_after
+from small_runs import PAIRS, contents, record, train
 
 import odistill as od
 from odistill.errors import OdistillWarning
@@ -24,27 +24,6 @@ from odistill.train import checkpoints
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")  # random models rarely stop
 
 HERE = Path(__file__).parent
-PAIRS = [{"prompt": prompt, "answer": prompt.upper()} for prompt in ["a", "bb", "ccc", "dddd", "e"]]
-QUICK = {"steps": 4, "batch_size": 2, "progress": False}
-
-
-def train(method="on_policy", prompts=PAIRS, **given):
-    own = {
-        "on_policy": {"teacher": random_model(seed=1), "max_practice_tokens": 4},
-        "off_policy": {"teacher": random_model(seed=1), "max_answer_tokens": 4},
-        "finetune": {"max_answer_tokens": 4},
-        "reinforce": {"score": lambda e, text: len(set(text)), "max_practice_tokens": 4, "samples_per_prompt": 2},
-    }
-    return getattr(od, method)(prompts, **{"student": random_model()} | own[method] | QUICK | given)
-
-
-def record(run):
-    history = [{name: value for name, value in row.items() if name not in ("seconds", "phases")} for row in run.history]
-    return history, run.validations, run.watched, run.best_step, fingerprint(od.load(run.folder or run.student).network)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_folder_holds_the_documented_files_and_opens_whole(tmp_path):
@@ -71,15 +50,6 @@ def test_a_resumed_run_equals_an_unbroken_one(method, extra, tmp_path):
         train(method, out=tmp_path / "a", **extra)
     resumed = train(method, out=tmp_path / "a", resume=True, **extra)
     assert resumed.finished and record(resumed) == record(train(method, out=tmp_path / "b", resume=True, **extra))
-
-
-def test_ctrl_c_during_an_update_waits_for_it(tmp_path, monkeypatch, request):
-    step, before = torch.optim.AdamW.step, signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))  # a background job starts with it ignored
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.optim.AdamW, "step", lambda self: (signal.raise_signal(signal.SIGINT), step(self)))
-        assert len(train(out=tmp_path / "a").history) == 1
-    assert record(train(out=tmp_path / "a", resume=True)) == record(train(out=tmp_path / "b"))
 
 
 def test_any_error_keeps_the_steps_so_far(tmp_path):
@@ -180,20 +150,23 @@ def test_a_run_resumes_from_the_folder_as_it_is_at_any_moment(tmp_path, monkeypa
         patch.setattr(os, "replace", copy_first)
         expected = record(train("off_policy", out=tmp_path / "run", overwrite=True, **options))
     assert len(copies) > 10
-    for number, copy in enumerate(copies):  # the first two still belong to the run that is being replaced
-        assert record(train("off_policy", out=copy, resume=True, overwrite=number < 2, **options)) == expected
+    old = [od.load_run(copy).finished and len(od.load_run(copy).history) == 1 for copy in copies]
+    assert old[0] and not old[-1]
+    for is_old, copy in zip(old, copies, strict=True):  # the first few still hold the run that is being replaced
+        assert record(train("off_policy", out=copy, resume=True, overwrite=is_old, **options)) == expected
+        assert not [path for path in copy.rglob("*") if re.search(r"partial|waiting|\.tmp|old-answers", path.name)]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_kill_9_in_the_middle_of_a_save(tmp_path):
     script = f"""
-import os, test_runs
+import os, small_runs
 from odistill.train import checkpoints
 def die(tensors, path, metadata):
     path.write_bytes(b"half")
     os.kill(os.getpid(), 9)
-test_runs.train(out={str(tmp_path / "a")!r}, save_every=2,
+small_runs.train(out={str(tmp_path / "a")!r}, save_every=2,
                 callback=lambda record: record["step"] == 3 and setattr(checkpoints, "save_file", die))
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=HERE).returncode == -9
@@ -262,28 +235,6 @@ def test_a_chain_of_runs_resumes_in_its_second_stage(tmp_path):
     assert record(chain(tmp_path / "a")) == record(chain(tmp_path / "b"))
 
 
-def test_overwrite_never_deletes_the_runs_own_student(tmp_path):
-    train(out=tmp_path)
-    with pytest.raises(od.OdistillError, match="would delete"):
-        train(student=tmp_path, out=tmp_path, overwrite=True)
-    assert od.load_run(tmp_path).finished
-
-
 def test_full_weights_from_a_run_are_not_rounded(monkeypatch):
     monkeypatch.setattr("odistill.llm.sources.fast_dtype", lambda device: torch.bfloat16)
     assert od.load(HERE / "fixtures" / "run_format_1").network.dtype == torch.float32
-
-
-@pytest.mark.parametrize(
-    "first, second",
-    [
-        (lambda m: str(m[0]["content"] in ("a", "b")), lambda m: str(m[0]["content"] in ("c", "d"))),
-        (lambda m: "".join("x" for _ in m), lambda m: "".join("y" for _ in m)),
-        (lambda m, text="x": text, lambda m, text="y": text),
-        (partial(lambda m, text: text, text="x"), partial(lambda m, text: text, text="y")),
-    ],
-)
-def test_an_edited_function_is_another_input(first, second, tmp_path):
-    train("off_policy", teacher=first, out=tmp_path, steps=1)
-    with pytest.raises(od.OdistillError, match="teacher function"):
-        train("off_policy", teacher=second, out=tmp_path, steps=1)

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['grade']
 
-# %% ../../nbs/api/engine/grading.ipynb #3e17f60d
+# %% ../../nbs/api/engine/grading.ipynb #8fab47e4
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import isfinite
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ from ..llm.models import Model, ModelLike
 from ..llm.pairs import pair
 from ..losses import divergence
 
-# %% ../../nbs/api/engine/grading.ipynb #7de930b8
+# %% ../../nbs/api/engine/grading.ipynb #a993c9f1
 _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # how byte-level vocabularies spell each byte
 
 
@@ -34,14 +36,13 @@ def _added_text(tokenizer: Any, before: list[int], ids: list[int]) -> str:
 
 
 def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
-    stream = DecodeStream(skip_special_tokens=False)
+    stream, whole = DecodeStream(skip_special_tokens=False), _added_text(tokenizer, [], ids)
     try:
-        pieces = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
+        ends = list(accumulate(len(stream.step(tokenizer.backend_tokenizer, token) or "") for token in ids))
     except Exception:  # the tokenizer is written in Python, or a stray byte made it take back earlier text
-        labels = _labels(tokenizer, set(ids))
-        return [labels[token] for token in ids]
-    waiting = _added_text(tokenizer, [], ids)[len("".join(pieces)) :]  # a last character that was never finished
-    return [*pieces[:-1], pieces[-1] + waiting] if ids else []
+        so_far = (_added_text(tokenizer, [], ids[: at + 1]).rstrip("\ufffd") for at in range(len(ids)))
+        ends = list(accumulate((len(commonprefix([text, whole])) for text in so_far), max))
+    return [whole[start:end] for start, end in pairwise([0, *ends[:-1], None])][: len(ids)]
 
 
 def _labels(tokenizer: Any, ids: set[int]) -> dict[int, str]:

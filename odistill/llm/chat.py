@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PLAIN_TEMPLATE', 'Chat']
 
-# %% ../../nbs/api/llm/chat.ipynb #26f4ddc2
+# %% ../../nbs/api/llm/chat.ipynb #21f1dd72
 import copy
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -62,7 +63,7 @@ def _format(tokenizer: Any, stop_ids: Iterable[int]) -> tuple[str, bool, int, in
     has_system_role = _after_mark(tokenizer, template, {"system": _MARK, "user": "Hello"}) is not None
     return template, has_system_role, size, end_id, stops
 
-# %% ../../nbs/api/llm/chat.ipynb #3902c2ba
+# %% ../../nbs/api/llm/chat.ipynb #bcff34e0
 def _render(chat: "Chat", messages: Messages) -> str:
     turns, system = list(messages), [chat.note] if chat.note else []
     if turns[0]["role"] == "system":
@@ -72,11 +73,12 @@ def _render(chat: "Chat", messages: Messages) -> str:
     elif system:
         first = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
         turns[first] = {"role": "user", "content": "\n\n".join([*system, turns[first]["content"]])}
-    dated = chat.today and "strftime_now" in chat.jinja and {"strftime_now": chat.today.strftime}
-    options = (dated or {}) | chat.options
+    jinja, today = chat.jinja, chat.today
+    if today is not None:
+        jinja = re.sub(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""", lambda call: repr(today.strftime(call[1])), jinja)
     try:
         return chat.tokenizer.apply_chat_template(
-            turns, chat_template=chat.jinja, tokenize=False, add_generation_prompt=True, **options
+            turns, chat_template=jinja, tokenize=False, add_generation_prompt=True, **chat.options
         )
     except TemplateError as error:
         roles = ", ".join(turn["role"] for turn in turns)

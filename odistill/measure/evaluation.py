@@ -55,7 +55,7 @@ def _bounded(metric: str, values: list[float]) -> tuple[float, float]:
     low, high = interval(values)
     return max(low, floor), min(high, ceiling)
 
-# %% ../../nbs/api/measure/evaluation.ipynb #482d62fc
+# %% ../../nbs/api/measure/evaluation.ipynb #b3397ba4
 @dataclass(repr=False)
 class Evaluation(Shown):
     "Every answer and its score. It displays as a page in a notebook, and prints as a table."
@@ -104,10 +104,8 @@ class Evaluation(Shown):
     @property
     def gap_closed(self) -> dict[str, float]:
         "0 at the starting student's score and 1 at the teacher's. Empty unless the teacher is ahead."
-        if self.start is None or not (gap := -fmean(self.lead(self.start))) > 1e-9:
-            return {}
-        ends = (self.against, self.start)
-        return {name: 1 + fmean(self.lead(name)) / gap for name in self.answers if name not in ends}
+        gap, ends = 0 if self.start is None else -fmean(self.lead(self.start)), (self.against, self.start)
+        return {name: 1 + fmean(self.lead(name)) / gap for name in self.answers if gap > 1e-9 and name not in ends}
 
     @property
     def variety(self) -> dict[str, float]:

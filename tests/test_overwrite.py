@@ -1,0 +1,156 @@
+"""A teacher's answers cost money, and an old run is worth more than a new one that never started."""
+
+import json
+
+import pytest
+from helpers import random_model, stop_after
+from small_runs import PAIRS, contents, record, train
+
+import odistill as od
+from odistill import cli
+from odistill.engine import teachers
+
+pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")
+
+
+def service(word="x", fails_after=None, error=ConnectionError):
+    """A paid teacher, and the prompts that it was paid for."""
+    asked = []
+
+    def teacher(messages):
+        if len(asked) == fails_after and not teacher.mended:
+            raise error
+        asked.append(messages[-1]["content"])
+        return word * 4 * len(messages[-1]["content"])
+
+    teacher.mended = False
+    return teacher, asked
+
+
+def off(out, teacher, **given):
+    return train("off_policy", out=out, teacher=teacher, **{"overwrite": True, "max_answer_tokens": 9} | given)
+
+
+def test_a_long_answer_is_recorded_whole_and_cut_only_for_training(tmp_path):
+    run = off(tmp_path, service()[0], steps=1, batch_size=5)
+    assert [len(row["answer"]) for row in od.load_run(tmp_path).teacher_answers] == [4, 8, 12, 16, 4]
+    assert [row["truncated"] for row in run.teacher_answers] == [False, False, True, True, False]
+    assert run.history[0]["tokens"] == 5 + 9 + 9 + 9 + 5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"learning_rate": 1e-4},
+        {"max_answer_tokens": 100},
+        {"max_answer_tokens": 2},
+        {"student": random_model(seed=5)},
+        {"prompts": PAIRS[::-1]},
+        {"validation": 0.4, "seed": 3},
+        {},
+    ],
+    ids=lambda change: ",".join(change),
+)
+def test_the_same_teacher_is_never_paid_twice_and_the_result_is_a_fresh_runs(change, tmp_path):
+    teacher, asked = service()
+    off(tmp_path / "a", teacher)
+    again = off(tmp_path / "a", teacher, **change)
+    assert len(asked) == 5 and not list(tmp_path.rglob("old-answers*")) + list(tmp_path.rglob("*.waiting"))
+    fresh = off(tmp_path / "b", service()[0], **change)
+    assert record(again) == record(fresh)
+    rows = od.load_run(tmp_path / "a").teacher_answers
+    assert len(rows) == 5 and all(row in rows for row in fresh.teacher_answers)
+
+
+def test_only_new_prompts_are_asked_and_no_answer_is_deleted(tmp_path):
+    teacher, asked = service()
+    off(tmp_path, teacher)
+    before = (tmp_path / "answers.jsonl").read_bytes()
+    run = off(tmp_path, teacher, prompts=["new", "a", "a"])
+    assert asked[5:] == ["new", "a"] and len(run.teacher_answers) == 3
+    assert (tmp_path / "old-answers-1.jsonl").read_bytes() == before
+
+
+def test_another_teacher_is_asked_afresh(tmp_path):
+    for word in "xyz":
+        teacher, asked = service(word)
+        assert {row["answer"][0] for row in off(tmp_path, teacher).teacher_answers} == {word} and len(asked) == 5
+    first_rows = [file.read_text().splitlines()[0] for file in sorted(tmp_path.glob("old-answers-*.jsonl"))]
+    assert [json.loads(row)["answer"] for row in first_rows] == ["xxxx", "yyyy"]
+
+
+@pytest.mark.parametrize(
+    "change, asks",
+    [
+        ({"learning_rate": 1e-4, "seed": 1}, "none"),
+        ({"max_answer_tokens": 12}, "some"),
+        ({"max_answer_tokens": 2}, "some"),
+        ({"teacher_temperature": 1.0}, "all"),
+        ({"note": "Note"}, "all"),
+    ],
+)
+def test_a_model_writes_again_only_what_would_differ(change, asks, tmp_path, monkeypatch):
+    teacher, asked, reply = random_model(seed=1, eos_token_id=list(range(2, 60))), [], teachers.reply
+    common = {"prompts": list("abcdefghijklmnop"), "steps": 2, "batch_size": 8, "max_answer_tokens": 5}
+    off(tmp_path / "a", teacher, **common)
+    teacher = teacher.with_note(change.pop("note", None))
+    fresh = off(tmp_path / "b", teacher, **common | change)
+    monkeypatch.setattr(teachers, "reply", lambda *given: asked.extend(given[1]) or reply(*given))
+    assert record(off(tmp_path / "a", teacher, **common | change)) == record(fresh)
+    assert asks == {0: "none", 16: "all"}.get(len(asked), "some")
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        {"teacher": service("y", fails_after=0)[0]},
+        {"teacher": lambda messages: None},
+        {"validation": ["f"], "score": lambda example, text: 1 / 0},
+    ],
+)
+def test_the_old_run_outlives_a_replacement_that_never_starts(failing, tmp_path):
+    off(tmp_path, teacher := service()[0])
+    before = contents(tmp_path)
+    with pytest.raises((ConnectionError, ZeroDivisionError, od.OdistillError)):
+        off(tmp_path, **{"teacher": teacher} | failing)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("part", ["train.learner.trainable", "train.learner.compare"])
+def test_the_old_run_outlives_one_that_runs_out_of_memory(part, tmp_path, monkeypatch):
+    train(out=tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(f"odistill.{part}", lambda *_, **__: bytearray(2**62))
+    with pytest.raises((od.OdistillError, MemoryError)):
+        train(out=tmp_path, overwrite=True, seed=1)
+    assert contents(tmp_path) == before
+
+
+def test_a_replacement_that_is_stopped_keeps_both_the_old_run_and_its_own_answers(tmp_path):
+    old = record(off(tmp_path, service()[0]))
+    teacher, asked = service("y", fails_after=3, error=KeyboardInterrupt)
+    with pytest.warns(od.OdistillWarning, match="still holds the old run"):
+        stopped = off(tmp_path, teacher)
+    assert stopped.folder is None and len(stopped.teacher_answers) == 3 and record(od.load_run(tmp_path)) == old
+    teacher.mended = True
+    assert off(tmp_path, teacher).finished and asked == [pair["prompt"] for pair in PAIRS]
+    assert not list(tmp_path.glob("*.waiting"))
+
+
+def test_a_replacement_that_has_made_a_step_resumes(tmp_path):
+    train(out=tmp_path / "a")
+    train(out=tmp_path / "a", seed=1, overwrite=True, callback=stop_after(1))
+    assert record(train(out=tmp_path / "a", seed=1, resume=True)) == record(train(out=tmp_path / "b", seed=1))
+
+
+def test_no_call_deletes_its_own_input(tmp_path, capsys):
+    off(out := tmp_path / "run", service()[0])
+    before, answers = contents(out), out / "answers.jsonl"
+    inputs = [{name: answers} for name in ("prompts", "validation", "watch")]
+    for given in [*inputs, {"student": out}, {"student": od.load(out / ".." / "run" / "student")}]:
+        with pytest.raises(od.OdistillError, match="would delete"):
+            train("finetune", out=out, overwrite=True, **given)
+    report = od.check(answers, student=random_model(), method="finetune", out=out, overwrite=True)
+    assert "would delete" in report.problems[0]
+    assert cli.main(["finetune", str(answers), "--student", "tiny", "--out", str(out), "--overwrite"]) == 1
+    assert "would delete" in capsys.readouterr().err and contents(out) == before
