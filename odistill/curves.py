@@ -1,3 +1,3 @@
-"""A released import path."""
+"""A released import path. The code is where this line points."""
 
 from .views.charts import COLOURS as COLOURS

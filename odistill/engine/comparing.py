@@ -36,26 +36,27 @@ class Chunk(NamedTuple):
 
 Objective: TypeAlias = Callable[[Chunk], Tensor]
 
-# %% ../../nbs/api/engine/comparing.ipynb #678b572d
+# %% ../../nbs/api/engine/comparing.ipynb #37d43f42
 def through_heads(
     objective: Objective,
     tokens: Tensor,
-    weights: Tensor,
+    weights: Tensor,  # The weight of each token's transcript
     student: tuple[Halves, Tensor],  # The model, and its hidden state for each token
     teacher: tuple[Callable[[Tensor], Tensor], Tensor] | None,  # `Targets.expand`, and the states
     scale: float | None,  # The gradient is that of `scale` times the summed loss; `None` forms none
 ) -> tuple[Tensor, Tensor, Tensor]:  # Each token's loss, the student's entropy there, and the gradient on its state
     "The objective of each token, with only a chunk's logits in memory at a time."
     halves, hidden = student
-    losses, entropies, gradient = weights.clone(), weights.clone(), torch.zeros_like(hidden)
+    expand, teacher_states = teacher or (None, hidden)
+    losses, entropies, gradient = torch.empty_like(weights), torch.empty_like(weights), torch.zeros_like(hidden)
     size = memory.chunk_tokens(halves.width, hidden.device)
     piece = size if hidden.is_cuda else size // 10 + 1  # on a CPU, the softmaxes then stay in its cache
     for part in (slice(start, start + size) for start in range(0, len(tokens), size)):
         states = hidden[part].detach().requires_grad_(scale is not None)
         logits = halves.logits(states)
-        graded = logits.detach() if teacher is None else teacher[0](teacher[1][part]).to(logits.device)
+        teacher_logits = logits.detach() if expand is None else expand(teacher_states[part]).to(logits.device)
         slopes = torch.empty_like(logits)
-        columns = (tokens[part], weights[part], logits.detach(), graded, losses[part], entropies[part], slopes)
+        columns = (tokens[part], weights[part], logits.detach(), teacher_logits, losses[part], entropies[part], slopes)
         for ids, weight, own, other, loss, entropy, slope in zip(*(c.split(piece) for c in columns), strict=True):
             own = own.float()
             entropy.copy_(-own.log_softmax(-1).clamp_min_(-1e4).mul_(own.softmax(-1)).sum(-1))

@@ -1,1 +1,1 @@
-"""Training. Start with `loop`: sample, read, compare, update"""
+"""Training. Start with `loop`: sample, read, compare, update. `on_policy` and the others are in `calls`"""

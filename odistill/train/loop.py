@@ -48,7 +48,7 @@ def plain_step(
     optimizer.step()  # 4. update
     return loss.item()
 
-# %% ../../nbs/api/train/loop.ipynb #d23bfe22
+# %% ../../nbs/api/train/loop.ipynb #4fd9847b
 @dataclass
 class Trainer:
     "The step that `on_policy`, `off_policy`, `finetune` and `reinforce` all take."
@@ -76,21 +76,21 @@ class Trainer:
             return self.teacher.read(transcripts, self.learner.micro_batch_size) if self.teacher else None
 
     def compare(self, transcripts: list[Transcript], targets: Targets | None, gradient: bool = True) -> Loss:
-        "3. The student reads the answers too, and each token gets a loss. Their mean leaves its gradient."
+        "3. The student reads too, each token gets a loss, and `backward` is run on their mean."
         return self.learner.loss(transcripts, targets, self.objective, gradient)
 
     def update(self, loss: Loss) -> None:
         "4. The optimiser moves the weights a little way downhill."
         self.learner.update(loss)
 
-
+# %% ../../nbs/api/train/loop.ipynb #bfbcba4f
 def make_trainer(
     plan: Plan, teacher: Teacher | None, student: Model, answers: Mapping[int, Reply], team: Team
 ) -> Trainer:
     "The trainer of a plan's method. `answers` is for a teacher that writes beforehand."
-    reader = teacher if plan.method.teacher_reads else None
-    write = make_writer(plan, reader.grader if reader else None, answers, team)
-    return Trainer(Learner(student, plan.settings, plan.rows, team), write, reader, make_objective(plan.settings))
+    teacher = teacher if plan.method.teacher_reads else None
+    write = make_writer(plan, teacher.grader if teacher else None, answers, team)  # it may write a share of the answers
+    return Trainer(Learner(student, plan.settings, plan.rows, team), write, teacher, make_objective(plan.settings))
 
 # %% ../../nbs/api/train/loop.ipynb #87040742
 def loop(trainer: Trainer, validate: Callable[[], Record | None] = lambda: None, hooks: Sequence[Hook] = ()) -> None:

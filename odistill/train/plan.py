@@ -66,10 +66,10 @@ def _lengths(examples: Sequence[Any], teacher: Outline | None, student: Outline)
     most = max(map(len, [*ids, chat.prompt_ids(longest.messages)]))
     return Lengths(fmean(map(len, ids)), fmean(map(len, read)), len(commonprefix(ids)), most, given)
 
-# %% ../../nbs/api/train/plan.ipynb #ecdefc60
+# %% ../../nbs/api/train/plan.ipynb #e05b1b6a
 @dataclass(frozen=True)
 class _Request:
-    given: Settings
+    given: Settings  # as the caller gave them; `settings` has them filled in
     taught_by: Teacher | None
     student: Outline
     examples: Sequence[Any] = ()  # `Example`s, or documents; with none, 1,000 prompts of 64 tokens are assumed

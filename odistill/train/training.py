@@ -115,7 +115,7 @@ def _last_word(plan: Plan, run: Run) -> None:
     elif run.best_step == 0:
         warn("No step validated as well as the starting student, so that is the result. Try a lower learning_rate.")
 
-# %% ../../nbs/api/train/training.ipynb #aafc6ae1
+# %% ../../nbs/api/train/training.ipynb #ce325a03
 def train(plan: Plan) -> Run:
     "Carry out a plan, or go on with it, or return the finished run that its folder holds."
     settings, out, team = plan.settings, out_folder(plan.settings), Team()
@@ -123,11 +123,11 @@ def train(plan: Plan) -> Run:
         start_run(out, settings.resume)
     team.first(lambda: require(plan))
     teacher, student = load_models(plan, datetime.fromisoformat(team.first(lambda: plan.started["on"])))
-    run, answers = _blank_run(plan, teacher, student), dict[int, Reply]()
+    run, answers = _blank_run(plan, teacher, student), dict[int, Reply]()  # filled below, once the folder is open
     folder = Folder(out, plan, run, run_inputs(plan, teacher, student)) if out and team.leads else None
     trainer = make_trainer(plan, teacher, student, answers, team)
     learner = trainer.learner
-    learner.history = run.history
+    learner.history = run.history  # one list, so that each step is the run's as soon as it is made
     with listening(), ExitStack() as stack:
         found = team.first(lambda: stack.enter_context(claim(folder, teacher)) if folder else "new")
         if out and found == "finished":

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['Writer', 'practice', 'make_writer']
 
-# %% ../../nbs/api/train/writers.ipynb #c27f7170
+# %% ../../nbs/api/train/writers.ipynb #b00d266b
 from collections.abc import Callable, Mapping
+from functools import cache
+from itertools import filterfalse
 from statistics import fmean, pstdev
 from typing import Any, TypeAlias
 
@@ -21,29 +23,34 @@ from .batches import Slot
 from .plan import Plan
 from .processes import Team
 
-# %% ../../nbs/api/train/writers.ipynb #b5315a7f
-def _sampled(plan: Plan, writer: Model, readers: list[Model], slots: list[Slot]) -> list[Transcript]:
-    prompts = {item: [model.chat.prompt_ids(plan.items[item].messages) for model in readers] for item in dict(slots)}
-    own = [prompts[slot.item][readers.index(writer)] for slot in slots]
+# %% ../../nbs/api/train/writers.ipynb #3e15106e
+def _sampled(plan: Plan, writer: Model, student: Model, teacher: Model, slots: list[Slot]) -> list[Transcript]:
+    render = cache(lambda model, item: model.chat.prompt_ids(plan.items[item].messages))
     options: dict[str, Any] = {"max_tokens": plan.settings.max_tokens, "temperature": plan.settings.temperature}
+    answers = sample(writer, [render(writer, item) for item, _ in slots], seeds=[seed for _, seed in slots], **options)
     written = []
-    for slot, answer in zip(slots, sample(writer, own, seeds=[slot.seed for slot in slots], **options), strict=True):
-        ids = prompts[slot.item]
-        room = min(model.room(prompt) for model, prompt in zip(readers, ids, strict=True))
-        written.append(Transcript(ids[0], answer.ids[:room], answer.truncated or len(answer.ids) > room, ids[-1]))
+    for (item, _), answer in zip(slots, answers, strict=True):
+        prompt, teacher_prompt = render(student, item), render(teacher, item)
+        room = min(student.room(prompt), teacher.room(teacher_prompt))
+        written.append(
+            Transcript(prompt, answer.ids[:room], answer.truncated or len(answer.ids) > room, teacher_prompt)
+        )
     return written
 
 
 def practice(plan: Plan, student: Model, teacher: Model | None, slots: list[Slot]) -> list[Transcript]:
     "A fresh answer for each slot."
-    readers, share = [student, teacher] if teacher else [student], plan.settings.student_share
-    writers = [
-        readers[slot.item < plan.rows and np.random.default_rng((*slot.seed, 2)).random() >= share] for slot in slots
-    ]
-    written: dict[Slot, Transcript] = {}
-    for model in readers:
-        its = [slot for slot, writer in zip(slots, writers, strict=True) if writer is model]
-        written |= dict(zip(its, _sampled(plan, model, readers, its), strict=True))
+
+    def students_turn(slot: Slot) -> bool:
+        held_out = slot.item >= plan.rows
+        return held_out or np.random.default_rng((*slot.seed, 2)).random() < plan.settings.student_share
+
+    teacher, written = teacher or student, dict[Slot, Transcript]()
+    for writer, its in [
+        (student, list(filter(students_turn, slots))),
+        (teacher, list(filterfalse(students_turn, slots))),
+    ]:
+        written.update(zip(its, _sampled(plan, writer, student, teacher, its), strict=True))
     return [written[slot] for slot in slots]
 
 # %% ../../nbs/api/train/writers.ipynb #3e8ea7bf
