@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# %% ../nbs/api/errors.ipynb #a4a166e7
+# %% ../nbs/api/errors.ipynb #9c5a8bba
 class OdistillError(Exception):
     "Something odistill refuses to do. The message names the cause and the fix."
 
@@ -19,8 +19,10 @@ class OdistillWarning(UserWarning):
     "Something that does not stop the work, but may spoil its result."
 
 
-def warn(message: str) -> None:
+def warn(message: str, always: bool = False) -> None:
     "Tell the user, in a way that `warnings.filterwarnings` can silence or turn into an error."
+    if always:  # Python shows a warning once for each place, unless it has no record of the place
+        return warnings.warn_explicit(message, OdistillWarning, "odistill", 0)
     warnings.warn(message, OdistillWarning, stacklevel=3)
 
 # %% ../nbs/api/errors.ipynb #90c2980c

@@ -1,6 +1,7 @@
 """A run's folder after a crash, a kill, a lost file or a rename."""
 
 import json
+import os
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,20 @@ def test_after_an_error_the_student_is_that_of_the_last_step(tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(out=tmp_path / "a", resume=True, callback=stop_after(3, ZeroDivisionError))
     assert same(od.load(tmp_path / "a"), train(callback=stop_after(3)).student)
+
+
+def test_a_run_that_fails_before_its_first_step_has_no_student(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train("off_policy", teacher=lambda messages: 1 / 0, out=tmp_path)
+    with pytest.raises(od.OdistillError, match="no saved student"):
+        od.load(tmp_path)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links")
+def test_a_command_with_nowhere_to_put_its_run_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").symlink_to("unmounted")
+    assert cli.main("finetune tiny --student tiny".split()) == 1 and "Cannot write runs" in capsys.readouterr().err
 
 
 def test_after_a_kill_an_older_student_is_not_the_result(tmp_path):

@@ -39,6 +39,17 @@ FUNCTIONS = {  # each returns XX, whatever it is given
     "your module": "m = types.ModuleType('mine'); m.x = XX\nf = lambda *a: m.x",
     "namespace": "n = types.SimpleNamespace(x=XX)\nf = lambda *a: n.x",
     "large table": "t = dict.fromkeys(map(str, range(99)), XX)\nf = lambda *a: t['7']",
+    "__init__": "class K:\n def __init__(s): s.x = XX\nf = lambda *a: K().x",
+    "default factory": "@dataclasses.dataclass\nclass K:\n x: str = dataclasses.field(default_factory=lambda: XX)\n"
+    "f = lambda *a: K().x",
+    "submodule": "p = types.ModuleType('p'); p.m = types.ModuleType('p.m'); p.m.x = XX\nf = lambda *a: p.m.x",
+    "function's attribute": "def f(*a): return f.x\nf.x = XX",
+    "callable tuple": "class K(tuple):\n def __call__(s, *a): return XX\nf = K()",
+    "dict with attributes": "class D(dict): __getattr__ = dict.__getitem__\nclass K: d = D(x=XX)\nf = lambda *a: K.d.x",
+    "long pattern": "import re\nr = re.compile('a' * 300 + XX)\nf = lambda *a: r.pattern[300:]",
+    "almost a secret": "SECRETARY = XX\nf = lambda *a: SECRETARY",
+    "arguments": "import argparse\nn = argparse.Namespace(x=XX)\nf = lambda *a: n.x",
+    "many rows": "t = [{str(n): XX} for n in range(200_000)]\nf = lambda *a: t[7]['7']",
     "beside a counter": "s = {'x': XX, 'n': 0}\ndef f(*a):\n s['n'] += 1\n return s['x']",
 }
 
@@ -50,7 +61,7 @@ def made(source, value=None):
 
 
 def doubts(call):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True, action="default") as caught:
         call()
     return [str(warning.message) for warning in caught if "no telling" in str(warning.message)]
 
@@ -81,7 +92,10 @@ def test_a_run_with_an_edited_function_is_another_run(kind, method, role, values
     "source, named",
     [
         ("import io\nclient = io.StringIO('ok')\nf = lambda m: client.getvalue()", "client"),
-        ("import os\nf = lambda m: os.environ.get('NO_SUCH', 'ok')", "environ"),
+        ("import os\nf = lambda m: os.environ.get('NO_SUCH', 'ok')", "os"),
+        ("from pathlib import Path\nf = lambda m: str(Path('no such').exists())", "Path"),
+        ("def f(m):\n import helpers\n return 'ok'", "import helpers"),
+        ("import time\nstart = time.time()\nf = lambda m: str(start > 0)", "start"),
         ("import pathlib\nfile = pathlib.Path('no such')\nf = lambda m: str(file.exists())", "file"),
     ],
 )
@@ -95,6 +109,21 @@ def test_what_cannot_be_compared_is_named(source, named, tmp_path):
         assert f"the teacher function ({named})" in said
 
 
+def test_a_doubt_is_told_every_time(tmp_path):
+    teacher = made("import os\nf = lambda m: os.name")
+    assert len(doubts(lambda: [train("off_policy", teacher=teacher, out=tmp_path, steps=1) for _ in range(3)])) == 2
+
+
+def test_a_list_in_another_order_is_a_doubt_and_a_change_is_named(tmp_path):
+    def call(words):
+        return train("off_policy", teacher=made("WORDS = XX\nf = lambda m: min(WORDS)", words), out=tmp_path, steps=1)
+
+    call(["a", "b"])
+    assert "WORDS" in doubts(lambda: call(["b", "a"]))[0]
+    with pytest.raises(od.OdistillError, match=r"the teacher function \(WORDS\)"):
+        call(["a", "c"])
+
+
 def test_a_functions_own_bookkeeping_is_no_change(tmp_path):
     teacher = made("calls = []\nf = lambda m: calls.append(m) or 'ok'")
 
@@ -104,7 +133,7 @@ def test_a_functions_own_bookkeeping_is_no_change(tmp_path):
     call()
     assert not doubts(call) and not doubts(lambda: call(overwrite=True))
     teacher("used elsewhere")
-    assert "(calls)" in doubts(call)[0]
+    assert "(calls" in doubts(call)[0]
 
 
 def test_a_model_in_a_function_is_known_by_its_weights():
@@ -167,6 +196,7 @@ def test_a_run_goes_on_in_another_precision(first, second, older, adapter, tmp_p
         call(second, seed=2)
     resumed = call(second)
     assert resumed.finished and resumed.history[:2] == stopped.history
+    assert "another precision" in doubts(lambda: call(first))[0]
 
 
 def test_in_the_same_precision_the_smallest_change_counts(tmp_path):

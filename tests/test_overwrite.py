@@ -18,12 +18,11 @@ def service(word="x", fails_after=None, error=ConnectionError):
     asked = []
 
     def teacher(messages):
-        if len(asked) == fails_after and not teacher.mended:
+        if len(asked) == fails_after:
             raise error
         asked.append(messages[-1]["content"])
         return word * 4 * len(messages[-1]["content"])
 
-    teacher.mended = False
     return teacher, asked
 
 
@@ -126,15 +125,40 @@ def test_the_old_run_outlives_one_that_runs_out_of_memory(part, tmp_path, monkey
     assert contents(tmp_path) == before
 
 
-def test_a_replacement_that_is_stopped_keeps_both_the_old_run_and_its_own_answers(tmp_path):
-    old = record(off(tmp_path, service()[0]))
-    teacher, asked = service("y", fails_after=3, error=KeyboardInterrupt)
+@pytest.mark.parametrize("again", [{}, {"overwrite": False, "resume": True}, {"resume": True}])
+def test_a_replacement_that_is_stopped_keeps_both_the_old_run_and_its_own_answers(again, tmp_path):
+    old, asked = record(off(tmp_path, service()[0])), []
+
+    def teacher(messages):
+        asked.append(messages[-1]["content"])
+        if len(asked) == 4:
+            raise KeyboardInterrupt
+        return "y"
+
     with pytest.warns(od.OdistillWarning, match="still holds the old run"):
         stopped = off(tmp_path, teacher)
     assert stopped.folder is None and len(stopped.teacher_answers) == 3 and record(od.load_run(tmp_path)) == old
-    teacher.mended = True
-    assert off(tmp_path, teacher).finished and asked == [pair["prompt"] for pair in PAIRS]
+    assert off(tmp_path, teacher, **again).finished and asked == ["a", "bb", "ccc", "dddd", "dddd", "e"]
     assert not list(tmp_path.glob("*.waiting"))
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_mended_teacher_keeps_the_answers_so_far_but_they_never_pass_for_its_own(replacing, tmp_path):
+    if replacing:
+        off(tmp_path, service()[0])
+    with pytest.raises(ConnectionError):
+        off(tmp_path, service("y", fails_after=3)[0])
+    mended, asked = service("z")
+    with pytest.warns(od.OdistillWarning, match="the teacher function"):
+        resumed = off(tmp_path, mended, overwrite=False, resume=True)
+    assert [row["answer"][0] for row in resumed.teacher_answers] == list("yyyzz") and len(asked) == 2
+    assert {row["answer"][0] for row in off(tmp_path, mended).teacher_answers} == {"z"} and len(asked) == 5
+
+
+def test_another_teachers_damaged_answers_are_set_aside(tmp_path):
+    off(tmp_path, service()[0])
+    (tmp_path / "answers.jsonl").write_text("oops\n\n")
+    assert off(tmp_path, service("y")[0]).finished and (tmp_path / "old-answers-1.jsonl").read_text() == "oops\n\n"
 
 
 def test_a_replacement_that_has_made_a_step_resumes(tmp_path):

@@ -1,5 +1,6 @@
 """One press ends the work, and loses none of it: in a script, at a prompt, in a notebook and in a shell."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -81,6 +82,31 @@ def test_a_press_that_is_swallowed_still_stops_the_run():
 
     run = train("off_policy", teacher=swallowing)
     assert not run.finished and len(run.teacher_answers) == 1 and not run.history
+
+
+def test_a_later_press_breaks_into_a_teacher_that_swallowed_the_first():
+    def retrying(*_):
+        with suppress(KeyboardInterrupt):
+            press()
+        time.sleep(1.1)
+        press()
+        pytest.fail("the second press did nothing")
+
+    assert not train("off_policy", teacher=retrying).finished
+
+
+@posix
+def test_a_process_forked_by_a_score_can_be_terminated():
+    def score(example, text):
+        child = multiprocessing.get_context("fork").Process(target=sum, args=(range(10**10),))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join(30)
+        child.kill()
+        return child.exitcode
+
+    assert train("reinforce", score=score, steps=1).history[0]["reward"] == -signal.SIGTERM
 
 
 def test_a_press_during_an_update_waits_for_it(tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ def _models(flags: Flags, how: Flags) -> Flags:
     "Take the teacher and the student out of `flags`."
     return {role: _model(name, role, how) for role, name in _take(flags, "teacher", "student").items()}
 
-# %% ../../nbs/api/apps/commands.ipynb #35ef289d
+# %% ../../nbs/api/apps/commands.ipynb #cd741d03
 def _shell(*words: object) -> str:
     quoted = [
         shlex.quote(str(word)) if os.name != "nt" else f'"{word}"' if " " in str(word) else word for word in words
@@ -104,6 +104,7 @@ def _free_folder(method: str) -> Path:
     from odistill.data.files import writing
 
     with writing(Path("runs")):
+        Path("runs").mkdir(exist_ok=True)
         for number in count(1):
             with suppress(FileExistsError):
                 (folder := Path("runs", method.replace("_", "-") + f"-{number}" * (number > 1))).mkdir(parents=True)

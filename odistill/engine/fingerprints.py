@@ -5,35 +5,26 @@
 # %% auto #0
 __all__ = ['Sameness', 'Weights', 'model_inputs', 'Function']
 
-# %% ../../nbs/api/engine/fingerprints.ipynb #d01f2cba
-import dis
-import hashlib
-import re
-import sys
-import types
-from collections import defaultdict
-from collections.abc import Iterator
-from enum import Enum
+# %% ../../nbs/api/engine/fingerprints.ipynb #493ed767
 from functools import cached_property, partial
-from numbers import Number
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from ..data.examples import Example
 from ..data.run_files import digest
+from .reach import ORDER, reach
 from ..llm.adapters import fingerprint, is_adapter
 from ..llm.models import Model
 
-# %% ../../nbs/api/engine/fingerprints.ipynb #fe08d70c
+# %% ../../nbs/api/engine/fingerprints.ipynb #ed2d5f29
 class Sameness(NamedTuple):
-    "Whether something is as it was recorded, as far as can be told, and what could not be told."
+    "Whether something is as it was recorded, as far as can be told."
 
     same: bool
-    unknown: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()  # those that differ; or if it is the same, those that could not be compared
 
-# %% ../../nbs/api/engine/fingerprints.ipynb #2178d5b1
+# %% ../../nbs/api/engine/fingerprints.ipynb #bb0d3499
 class Weights:
     "The fingerprint of a network's weights."
 
@@ -54,8 +45,10 @@ class Weights:
         if value == self.value:
             return Sameness(True)
         if details is None:  # the precision was not recorded, so try each
-            return Sameness(value in map(self._as_loaded_in, (torch.float32, torch.bfloat16, torch.float16)))
-        return Sameness(details["dtype"] != str(self.network.dtype) and bool({*details["rounded"]} & {*self._rounded}))
+            same = value in map(self._as_loaded_in, (torch.float32, torch.bfloat16, torch.float16))
+        else:
+            same = details["dtype"] != str(self.network.dtype) and bool({*details["rounded"]} & {*self._rounded})
+        return Sameness(same, ("loaded in another precision",) * same)
 
 # %% ../../nbs/api/engine/fingerprints.ipynb #d327ce7a
 def model_inputs(role: str, model: Model) -> dict[str, Any]:
@@ -80,102 +73,17 @@ def _outer(value: Any) -> Any:
         return digest([name, _outer((getattr(value, "__code__", None), getattr(value, "__defaults__", None)))])
     return value if isinstance(value, str | int | float) else None
 
-# %% ../../nbs/api/engine/fingerprints.ipynb #c5337a42
-_OPAQUE, _OUTSIDE = object(), {"open", "environ", "getenv", "input"}
-
-
-def _is_yours(module: Any) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    installed = "site-packages" in file or "dist-packages" in file
-    return not (installed or str(module).partition(".")[0] in {"odistill", *sys.stdlib_module_names} - {"__main__"})
-
-
-def _codes(code: CodeType) -> list[CodeType]:
-    return [code, *(inner for const in code.co_consts if isinstance(const, CodeType) for inner in _codes(const))]
-
-
-def _in_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    code, space = function.__code__, function.__globals__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    reached = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}  # one may be empty
-    if not _is_yours(space.get("__name__")):
-        yield from [("", code.co_qualname), *reached.items()]
-        return
-    codes, defaults = _codes(code), reversed(function.__defaults__ or ())
-    yield "", [(c.co_code, c.co_names, [x for x in c.co_consts if not isinstance(x, CodeType)]) for c in codes]
-    used = [i.argval for c in codes for i in dis.get_instructions(c) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    reached |= {name: space[name] for name in used if name in space} | (function.__kwdefaults__ or {})
-    reached |= dict(zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False))
-    names = sorted({name for c in codes for name in c.co_names})
-    yield from ((name, _OPAQUE) for name in names if name in _OUTSIDE)
-    for name, value in reached.items():
-        if isinstance(value, ModuleType) and _is_yours(value.__name__):
-            value = {attribute: vars(value)[attribute] for attribute in names if attribute in vars(value)}
-        yield name, value
-
-
-def _in_class(kind: type) -> Iterator[tuple[str, Any]]:
-    yield "", kind.__qualname__
-    for base in (base for base in kind.__mro__ if _is_yours(base.__module__)):
-        for name, member in vars(base).items():
-            if name in ("__call__", "__getitem__") or not name.startswith(("__", "_abc_")):
-                yield name, getattr(member, "fget", None) or getattr(member, "__func__", member)
-
-# %% ../../nbs/api/engine/fingerprints.ipynb #ec25034d
-_PLAIN = type(None) | type(...) | Number | str | bytes | Enum | range | slice | re.Pattern | types.MemberDescriptorType
-_SECRET = re.compile("api.?key|secret|password", re.IGNORECASE)
-
-
-def _inside(value: Any) -> list[tuple[str, Any]] | None:
-    if isinstance(value, types.FunctionType):
-        return list(_in_function(value))
-    if isinstance(value, type):
-        return list(_in_class(value))
-    if isinstance(value, types.MethodType):
-        return [("", value.__func__), ("self", value.__self__)]
-    if isinstance(value, partial):
-        return [("", value.func), ("arguments", value.args), *value.keywords.items()]
-    if isinstance(value, dict | types.MappingProxyType):
-        named = len(value) <= 20  # a large table counts as one part
-        return [("", list(value)), *((key if named and isinstance(key, str) else "", v) for key, v in value.items())]
-    if isinstance(value, list | tuple | set | frozenset):
-        return [("", item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=repr))]
-    if isinstance(value, Model):
-        return [("", [fingerprint(value.network), value.chat.jinja, value.note, value.chat.options])]
-    if isinstance(value, types.BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
-        return [("", value.__name__), ("self", value.__self__)]
-    if isinstance(value, ModuleType | types.BuiltinFunctionType):
-        return [("", value.__name__)]
-    if isinstance(value, types.SimpleNamespace | Example) or _is_yours(type(value).__module__):
-        return [("", type(value)), ("", object.__getstate__(value))]
-    return [("", value.__wrapped__)] if "__wrapped__" in getattr(value, "__dict__", ()) else None
-
-
-def _parts(function: Any) -> tuple[dict[str, str], set[str]]:
-    "A digest for each name that `function` reaches, and the names of what is opaque."
-    hashes, opaque, seen, waiting = defaultdict[str, Any](hashlib.sha256), set(), {}, [("", function)]
-    while waiting:
-        path, value = waiting.pop()
-        if isinstance(value, _PLAIN):
-            hashes[path].update(ascii(value).encode() + b",")
-        elif id(value) not in seen or isinstance(value, tuple | frozenset):
-            seen[id(value)], inside = value, _inside(value)
-            hashes[path].update(f"{type(value).__name__}{len(inside or ())}:".encode())
-            opaque |= {path} if inside is None else set()
-            waiting += [(f"{path}.{name}".strip("."), held) for name, held in inside or () if not _SECRET.search(name)]
-    return {path: found.hexdigest()[:16] for path, found in hashes.items()}, opaque
-
-# %% ../../nbs/api/engine/fingerprints.ipynb #29506d28
+# %% ../../nbs/api/engine/fingerprints.ipynb #54b19d47
 class Function:
     "The fingerprint of a teacher or a score that is a function."
 
     def __init__(self, function: Any):
         self.function, self.value = function, _outer(function)
-        self.parts, self.opaque = _parts(function)
+        self.parts, self.opaque = reach(function)
         self.moving: set[str] = set()  # the parts that changed during an earlier call
 
     def details(self) -> dict[str, list[str | None]]:
-        now = _parts(self.function)[0]
+        now = reach(self.function)[0]
         ends = {digest(path): [self.parts.get(path), now.get(path)] for path in sorted(self.parts | now)}
         return {key: both if both[0] != both[1] or key in self.moving else both[:1] for key, both in ends.items()}
 
@@ -184,5 +92,10 @@ class Function:
             return Sameness(value == self.value, tuple(sorted({*self.parts} - {""} | self.opaque)))
         paths, self.moving = {digest(path): path for path in self.parts}, {k for k in details if len(details[k]) > 1}
         differing = {key for key, was in details.items() if self.parts.get(paths.get(key, ".")) not in was}
+        changed = {paths.get(key, "") for key in differing - self.moving if not paths.get(key, "").endswith(ORDER)}
         unknown = self.opaque | {paths.get(key, "") for key in differing}
-        return Sameness(value == self.value and differing <= self.moving, tuple(sorted(unknown)))
+        return (
+            Sameness(False, tuple(sorted(changed)))
+            if changed or value != self.value
+            else Sameness(True, tuple(sorted(unknown)))
+        )

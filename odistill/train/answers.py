@@ -90,7 +90,7 @@ def collect(
         _tell(plan, rows, len(missing))
     return {row["index"]: _for_training(plan, row) for row in rows}
 
-# %% ../../nbs/api/train/answers.ipynb #55b5e40a
+# %% ../../nbs/api/train/answers.ipynb #d20987b7
 def _still_holds(plan: Plan, teacher: Teacher, row: Record, was: dict[str, Any]) -> bool:
     now, complete = plan.settings, not row["truncated"] or row.get("whole", False)
     if teacher.outline is None:
@@ -110,5 +110,6 @@ def carry_over(plan: Plan, teacher: Teacher, rows: list[Record], was: dict[str, 
         places[json.dumps(_prompt(plan, item))].append(item)
     for row in rows:
         if (free := places[json.dumps(row.get("prompt"))]) and _still_holds(plan, teacher, row, was):
-            carried.append(_row(plan, teacher, free.pop(0), row["answer"], row["truncated"] and not row.get("whole")))
+            new = _row(plan, teacher, free.pop(0), row["answer"], row["truncated"] and not row.get("whole"))
+            carried.append(new | {name: row[name] for name in row.keys() & {"earlier_teacher"}})
     return carried

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Found', 'claim']
 
-# %% ../../nbs/api/train/claims.ipynb #97a898a1
+# %% ../../nbs/api/train/claims.ipynb #84647592
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,13 +23,20 @@ from .folders import WAITING, Folder, set_aside, unique_answers
 from .hooks import Record
 from .identity import differences
 
-# %% ../../nbs/api/train/claims.ipynb #f8506ffe
+# %% ../../nbs/api/train/claims.ipynb #753a22fe
 Found: TypeAlias = Literal["new", "resume", "finished", "replace"]
 
 
 def _doubt(unknown: list[str], used: str, fix: str) -> None:
     if unknown:
-        warn(f"{used}, but there is no telling whether all of {' and '.join(unknown)} is as it was. If not, {fix}.")
+        doubt = f"there is no telling whether this is as it was: {'; '.join(unknown)}"
+        warn(f"{used}, but {doubt}. If it is not, {fix}.", always=True)
+
+
+def _goes_on(folder: Folder, header: Record) -> bool:
+    "Whether `resume=True` takes up the unfinished run of `header`, with nothing changed but functions."
+    changed, _ = differences(header, folder.inputs)
+    return folder.plan.settings.resume and not header["finished"] and all(name.endswith("function") for name in changed)
 
 
 def _decide(folder: Folder) -> Found:
@@ -38,8 +46,10 @@ def _decide(folder: Folder) -> Found:
     if not header["inputs"] or (settings.overwrite and not settings.resume):
         return "replace"
     changed, unknown = differences(header, folder.inputs)
-    if settings.resume and not header["finished"] and changed and all(name.endswith("function") for name in changed):
-        warn(f"Resuming although {' and '.join(changed)} changed. What was recorded so far is kept.")
+    if changed and (path / WAITING / "run.json").is_file() and _goes_on(folder, read_header(path / WAITING)):
+        return "replace"
+    if changed and _goes_on(folder, header):
+        warn(f"Resuming although {' and '.join(changed)} changed. What was recorded so far is kept.", always=True)
     elif changed and settings.overwrite:
         return "replace"
     elif changed:
@@ -49,34 +59,36 @@ def _decide(folder: Folder) -> Found:
         )
     elif not (header["finished"] or settings.resume):
         raise OdistillError(f"{path} holds an unfinished run. Go on with resume=True, or restart with overwrite=True.")
-    _doubt([*unknown.values()], f"The run in {path} is taken for this one", "give another out")
+    doubts = [text for name, text in unknown.items() if header["finished"] or name.endswith("function")]
+    _doubt(doubts, f"The run in {path} is taken for this one", "give another out")
     return "finished" if header["finished"] else "resume"
 
-# %% ../../nbs/api/train/claims.ipynb #256015a6
-def _recorded(folder: Path) -> list[Record]:
-    rows = files.read_lines(folder / ANSWERS)
+# %% ../../nbs/api/train/claims.ipynb #b7daf23e
+def _teacher_differences(folder: Folder, source: Path) -> list[list[str]]:
+    found = differences(read_header(source), folder.inputs)
+    return [[text for name, text in part.items() if re.match(r"(the )?teacher\b", name)] for part in found]
+
+
+def _recorded(folder: Folder, source: Path) -> list[Record]:
+    rows = files.read_lines(source / ANSWERS)
     if not all(isinstance(row.get("answer"), str) and {"index", "truncated"} <= row.keys() for row in rows):
-        raise OdistillError(f"A row of {folder / ANSWERS} lacks its index, answer or truncated. Delete that row.")
-    return rows
+        raise OdistillError(f"A row of {source / ANSWERS} lacks its index, answer or truncated. Delete that row.")
+    return [row | {"earlier_teacher": True} for row in rows] if _teacher_differences(folder, source)[0] else rows
 
 
 def _inherited(folder: Folder, teacher: Teacher) -> list[Record]:
     by_item: dict[int, Record] = {}
-    for source in (folder.path, folder.path / WAITING):
-        if (source / "run.json").is_file() and (rows := _recorded(source)):
-            header = read_header(source)
-            found = differences(header, folder.inputs)
-            changed, unknown = (
-                [text for name, text in part.items() if "teacher" in name.split("'")[0].split()] for part in found
-            )
-            if not changed and (carried := carry_over(folder.plan, teacher, rows, header["settings"])):
-                _doubt(
-                    unknown, "The teacher's recorded answers are used again", f"delete {folder.path / ANSWERS} first"
-                )
-                by_item |= {row["index"]: row for row in carried}
+    for source in (source for source in (folder.path, folder.path / WAITING) if (source / "run.json").is_file()):
+        header, (changed, unknown) = read_header(source), _teacher_differences(folder, source)
+        resumed = source != folder.path and _goes_on(folder, header)
+        rows = _recorded(folder, source) if resumed or not changed else []
+        rows = [row for row in rows if resumed or not row.get("earlier_teacher")]
+        if carried := carry_over(folder.plan, teacher, rows, header["settings"]):
+            _doubt(changed + unknown, "Recorded answers are used again", f"delete {source / ANSWERS} first")
+            by_item |= {row["index"]: row for row in carried}
     return list(by_item.values())
 
-# %% ../../nbs/api/train/claims.ipynb #df2cd621
+# %% ../../nbs/api/train/claims.ipynb #420f92cd
 def _sweep(path: Path) -> None:
     drafts = [path / f"{name}{end}" for name in ("run.json", *OWNED) for end in (".partial", ".old.partial")]
     beside = [file for file in path.glob(f"{CHECKPOINT.parent}/*") if file.match("*.partial") or file.match(".tmp*")]
@@ -103,7 +115,7 @@ def claim(folder: Folder, teacher: Teacher | None) -> Iterator[Found]:
             files.write_lines(waiting / ANSWERS, run.teacher_answers)
             replace(folder, path=waiting).write_header()
         elif found == "resume" and (path / ANSWERS).is_file():
-            run.teacher_answers = _recorded(path)
+            run.teacher_answers = _recorded(folder, path)
             files.write_lines(path / ANSWERS, run.teacher_answers)  # drops a torn last line
         try:
             yield found

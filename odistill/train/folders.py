@@ -122,7 +122,7 @@ def _refuse_if_moved(saver: "Saver") -> None:
         "Make the same call with resume=True to go on."
     )
 
-# %% ../../nbs/api/train/folders.ipynb #4c7716ee
+# %% ../../nbs/api/train/folders.ipynb #8810921f
 @dataclass
 class Saver(Hook):
     "Keeps a folder up to date."
@@ -161,7 +161,7 @@ class Saver(Hook):
         if time.monotonic() > self.saved_at + 60 if every == "auto" else every and record["step"] % every == 0:
             self.save()
 
-    def end(self) -> None:
+    def end(self, failed: bool = False) -> None:
         folder, run = self.folder, self.folder.run
         _refuse_if_moved(self)
         if self.waiting and not run.history:
@@ -170,6 +170,6 @@ class Saver(Hook):
         if self.waiting:
             take_over(folder)
         self.save()
-        if self.learner.whole:
+        if self.learner.whole and (run.history or not failed):
             run.student = kept_student(self.learner, run)
             folder.write_result()

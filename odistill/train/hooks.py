@@ -27,7 +27,7 @@ from ..showing import show
 from .plan import Plan
 from .runs import Run
 
-# %% ../../nbs/api/train/hooks.ipynb #26854a83
+# %% ../../nbs/api/train/hooks.ipynb #67e96a94
 Record: TypeAlias = dict[str, Any]
 
 
@@ -43,7 +43,7 @@ class Hook:
     def stepped(self, record: Record) -> None:
         "After each step, and its validation if it had one."
 
-    def end(self) -> None:
+    def end(self, failed: bool = False) -> None:
         "When the run has finished, been stopped or failed, even before `start`."
 
 # %% ../../nbs/api/train/hooks.ipynb #48747b5f
@@ -110,7 +110,7 @@ class Watcher(Hook):
         [written] = reply(self.student, [messages], settings.max_tokens)
         entry["frames"].append({"step": step, "writes": written.text, "trace": trace})
 
-# %% ../../nbs/api/train/hooks.ipynb #70982c76
+# %% ../../nbs/api/train/hooks.ipynb #8480c4dc
 @dataclass
 class Bar(Hook):
     "The steps so far, the time left, the loss and the last validation."
@@ -129,7 +129,7 @@ class Bar(Hook):
         self.bar.set_postfix({"loss": f"{record['loss']:.3f}"} | self.figures, refresh=False)
         self.bar.update()
 
-    def end(self) -> None:
+    def end(self, failed: bool = False) -> None:
         if self.bar is not None:
             self.bar.close()
 
@@ -154,7 +154,7 @@ class LivePlot(Hook):
                 self.output.update(bundle, raw=True)
             self.start()
 
-    def end(self) -> None:
+    def end(self, failed: bool = False) -> None:
         if self.output is not None:
             self.output.update({}, raw=True)
 

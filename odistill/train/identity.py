@@ -38,19 +38,19 @@ def for_header(inputs: dict[str, Any]) -> dict[str, Any]:
     values = inputs | {name: each.value for name, each in prints.items()}
     return {"inputs": values, "details": {name: each.details() for name, each in prints.items()}}
 
-# %% ../../nbs/api/train/identity.ipynb #8f939308
+# %% ../../nbs/api/train/identity.ipynb #c9aa9000
 def differences(header: dict[str, Any], inputs: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
     "For each input that differs from the header's, a phrase that says so; and the same for what cannot be known."
-    before, changed, unknown = header["inputs"], {}, {}
+    before, changed, unknown = header["inputs"], dict[str, str](), dict[str, str]()
     for name in before | inputs:
         was, now = before.get(name, SETTINGS[name].default if name in SETTINGS else None), inputs.get(name)
         if isinstance(now, Weights | Function):
             found = now.compare(was, header.get("details", {}).get(name))
         else:
             found = Sameness(was == json.loads(json.dumps(now)))
-        if not found.same:
-            changed[name] = name if name.startswith("the ") else f"{name} (was {was!r}, now {now!r})"
-        elif found.unknown:
-            parts = dict.fromkeys(part[:40] or "its own state" for part in found.unknown)
-            unknown[name] = f"{name} ({', '.join([*parts][:4])})"
+        parts = ", ".join([*dict.fromkeys(part[:40] or "its own code or state" for part in found.parts)][:4])
+        if not name.startswith("the ") and not found.same:
+            changed[name] = f"{name} (was {was!r}, now {now!r})"
+        elif parts or not found.same:
+            (unknown if found.same else changed)[name] = name + f" ({parts})" * bool(parts)
     return changed, unknown

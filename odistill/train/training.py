@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_models', 'train']
 
-# %% ../../nbs/api/train/training.ipynb #20bb2ce2
+# %% ../../nbs/api/train/training.ipynb #c1356c6b
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,7 +18,7 @@ from ..engine.sampling import Reply
 from ..engine.teachers import Teacher
 from ..errors import OdistillError, warn
 from ..llm.models import Model, load
-from ..stopping import listening, start_run, uninterrupted
+from ..stopping import listening, start_run, uninterrupted, wind_down
 from .answers import collect
 from .checkpoints import restore_checkpoint
 from .claims import claim
@@ -86,29 +86,29 @@ def _finished_run(out: Path, plan: Plan, learner: Learner, folder: Folder | None
         print(f"{plan.settings.out} holds this run, finished. To train it again, pass overwrite=True.")
     return done
 
-# %% ../../nbs/api/train/training.ipynb #ec72bfa7
+# %% ../../nbs/api/train/training.ipynb #72b4f106
 @contextmanager
 def _ending(hooks: list[Hook]) -> Iterator[None]:
-    def end() -> None:
+    def end(failed: bool) -> None:
+        wind_down()
         with uninterrupted(), ExitStack() as stack:
             for hook in hooks:
-                stack.callback(hook.end)
+                stack.callback(hook.end, failed)
 
-    with suppress(KeyboardInterrupt):
-        try:
-            with suppress(KeyboardInterrupt):
-                yield
-        except BaseException:
-            with suppress(Exception, KeyboardInterrupt):  # the first error is the one to tell
-                end()
-            raise
-        end()
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    except BaseException:
+        with suppress(Exception):  # the first error is the one to tell
+            end(failed=True)
+        raise
+    end(failed=False)
 
 
 def _last_word(plan: Plan, run: Run) -> None:
     stopped = f"Stopped after step {len(run.history)} of {plan.settings.steps}"
     if not run.finished and plan.settings.out and not run.folder:
-        warn(f"{stopped}, so {plan.settings.out} still holds the old run. Make the same call again to replace it.")
+        warn(f"{stopped}, so {plan.settings.out} still holds the old run. Make the same call again to go on.")
     elif not run.finished:
         how = "Make the same call with resume=True to go on." if run.folder else "Give `out` to be able to resume."
         warn(f"{stopped}; the run so far is kept. {how}")
