@@ -51,7 +51,7 @@ def _adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
     return (down.weight, up.weight, layer.scaling[names[0]]) if ordinary and "forward" not in vars(layer) else None
 
 # %% ../../../nbs/api/engine/fast/layers.ipynb #58bc4ede
-_FEW_ROWS, _STRIP_ROWS, _STRIP = 16, 64, 16
+_FEW_ROWS, _STRIP_ROWS, _STRIP = 8, 64, 16
 
 
 def _transposed(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
