@@ -154,9 +154,35 @@ def test_a_noted_teacher_shares_the_weights_of_its_student(odistill, folders, mo
     assert len(opened) == 1 and [model["note"] for model in od.load_run("run").models.values()] == [None, "Be brief."]
 
 
+def test_the_note_flags_give_the_teacher_of_with_note(odistill, tmp_path):
+    rows = [{"asked": prompt, "hint": "Largest first.", "key": "x"} for prompt in od.tiny.prompts(4)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
+    (tmp_path / "shots.csv").write_text("question,answer\n1+2=?,Three.\n", encoding="utf-8")
+    (tmp_path / "policy.md").write_text("Be brief.\r\n", encoding="utf-8-sig", newline="")
+    columns = {"prompt_column": "asked", "answer_column": "key"}
+    line = f"on-policy rows.json {TINY} {SHORT} --prompt-column asked --answer-column key --max-practice-tokens 8"
+    for number, (words, note, examples) in enumerate(
+        [
+            ("--teacher-note-file policy.md --teacher-examples shots.csv", "Be brief.", "shots.csv"),
+            ("--teacher-note-file policy.md --teacher-note-column hint", "Be brief.\n\nLargest first.", None),
+            ("--teacher-note-column key --teacher-examples rows.json", "x", od.read_prompts(rows, **columns)),
+        ]
+    ):
+        odistill(f"{line} {words} --out run{number}")
+        models = {"teacher": od.tiny.teacher().with_note(note, examples=examples), "student": od.tiny.student()}
+        run = od.on_policy(od.tiny.prompts(4), **models, steps=2, batch_size=4, max_practice_tokens=8, progress=False)
+        assert od.load_run(f"run{number}").history[0]["loss"] == pytest.approx(run.history[0]["loss"], rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "line, status, words",
     [
+        (f"on-policy tiny {TINY} --teacher-note policy.md", 1, "Use --teacher-note-file"),
+        (f"grade hello {TINY} --teacher-note sums.txt", 1, "Use --teacher-note-file"),
+        (f"on-policy tiny {TINY} --teacher-note-file policy.md", 1, "Cannot read the note in policy.md"),
+        (f"on-policy tiny {TINY} --teacher-note-column hint", 1, "no 'hint'"),
+        (f"off-policy tiny {TINY} --teacher-examples sums.txt", 1, "has no answer"),
+        (f"on-policy tiny {TINY} --teacher-note a --teacher-note-file sums.txt", 2, "not allowed with"),
         (f"on-policy tiny {TINY} --beta 1.5", 1, "beta is 1.5"),
         (f"on-policy tiny {TINY} --steps many", 1, "steps is 'many'"),
         (f"on-policy tiny {TINY} --learning-rate nan", 1, "learning_rate is nan"),

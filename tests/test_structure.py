@@ -74,6 +74,7 @@ def test_the_map_in_contributing_is_the_folder_tree():
 def test_no_public_function_or_class_shares_its_name_with_another():
     defined = (node for source in SOURCES.values() for node in ast.parse(source).body)
     names = Counter(node.name for node in defined if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    names.subtract(["teacher", "student", "prompts", "score"])  # each of the two tiny tasks has its own
     assert not [name for name, count in names.items() if count > 1 and name[0] != "_"]
 
 

@@ -28,6 +28,7 @@ import odistill as od
 from .flags import parse
 from ..data.examples import Example, read_prompts
 from ..errors import OdistillError
+from ..llm.notes import Note, column_note, names_a_file, read_note
 from ..methods import METHODS
 from ..settings import make_settings
 from ..stopping import die_by, listening, pressed
@@ -35,7 +36,8 @@ from ..stopping import die_by, listening, pressed
 # %% ../../nbs/api/apps/commands.ipynb #fd426bda
 Flags = dict[str, Any]
 _COLUMNS = ("prompt_column", "answer_column")
-_LOADING = ("teacher_note", "teacher_revision", "teacher_device", "student_revision", "device", "dtype", "chat_options")
+_NOTES = ("teacher_note", "teacher_note_file", "teacher_note_column", "teacher_examples")
+_LOADING = (*_NOTES, "teacher_revision", "teacher_device", "student_revision", "device", "dtype", "chat_options")
 
 
 def _take(flags: Flags, *names: str) -> Flags:
@@ -76,15 +78,38 @@ def _read_inputs(flags: Flags, held_out: bool = False, answers: bool = False) ->
         flags["watch"] = flags["watch"][0]  # may name a file
     return source and _prompts(source, columns, held_out, answers)
 
-# %% ../../nbs/api/apps/commands.ipynb #8bd7e17e
+# %% ../../nbs/api/apps/commands.ipynb #96533890
+def _loading(flags: Flags) -> Flags:
+    "Take what concerns the models out of `flags`. The column flags stay, since the prompts need them too."
+    return _take(flags, *_LOADING) | {name: flags[name] for name in _COLUMNS if name in flags}
+
+
+def _note(how: Flags) -> tuple[Note, list[Example] | None]:
+    text, file, column, source = map(how.get, _NOTES)
+    if text and names_a_file(text):
+        raise OdistillError(
+            f"--teacher-note takes the note's text, and {text} looks like a file. Use --teacher-note-file."
+        )
+    text, examples = read_note(file) if file is not None else text, None
+    if source is not None:
+        try:
+            examples = read_prompts(source, **{name: how[name] for name in _COLUMNS if name in how})
+        except OdistillError:  # their columns need not be those of the prompts
+            examples = read_prompts(source)
+    if column is None:
+        return text, examples
+    return column_note("answer" if column == how.get("answer_column") else column, text), examples
+
+
 def _model(name: str, role: str, how: Flags) -> Any:
     from odistill.llm.outlines import describe
 
     keys = ("device", "dtype", "revision", "chat_options")
     options = {key: value for key in keys if (value := how.get(f"{role}_{key}", how.get(key)))}
-    source, note = getattr(od.tiny, role)() if name == "tiny" else name, how.get(f"{role}_note")
-    if note:
-        return describe(source, **options).with_note(note)
+    note, examples = _note(how) if role == "teacher" else (None, None)
+    source = getattr(od.tiny, role)() if name == "tiny" else name
+    if note or examples:
+        return describe(source, **options).with_note(note, examples=examples)
     return describe(source, **options) if options else source
 
 
@@ -131,11 +156,11 @@ def _out(method: str, flags: Flags) -> Iterator[str]:
 
 # %% ../../nbs/api/apps/commands.ipynb #609d6e4a
 def _train(method: str, flags: Flags) -> int:
-    how, names = _take(flags, *_LOADING), _take(flags, "teacher", "student")
+    how, names = _loading(flags), _take(flags, "teacher", "student")
     given = make_settings(method, **{name: flags[name] for name in flags if name not in ("prompts", *_COLUMNS)})
     from odistill.train.inputs import refuse_deleting
 
-    refuse_deleting(given, flags["prompts"], flags.get("validation"))
+    refuse_deleting(given, flags["prompts"], flags.get("validation"), *map(how.get, _NOTES))
     prompts, models = _read_inputs(flags, answers=METHODS[method].writer == "you"), _models(names, how)
     with listening(), _out(method, flags) as again:
         run = getattr(od, method)(prompts, **models, **flags)
@@ -159,12 +184,12 @@ def _show(result: Any, html: str | None = None) -> None:
 
 
 def _grade(flags: Flags) -> None:
-    page, models = _take(flags, "html"), _models(flags, _take(flags, *_LOADING))
+    page, models = _take(flags, "html"), _models(flags, _loading(flags))
     _show(od.grade(**models, **flags), **page)
 
 
 def _check(flags: Flags) -> int:
-    page, how, names = _take(flags, "html"), _take(flags, *_LOADING), flags.pop("student")
+    page, how, names = _take(flags, "html"), _loading(flags), flags.pop("student")
     method = flags.pop("method", "on_policy").replace("-", "_")
     prompts = _read_inputs(flags, answers=method in METHODS and METHODS[method].writer == "you")
     teacher, students = _models(flags, how), [_model(name, "student", how) for name in names]
@@ -174,7 +199,7 @@ def _check(flags: Flags) -> int:
 
 
 def _evaluate(flags: Flags) -> None:
-    page, how, sources = _take(flags, "html"), _take(flags, *_LOADING), _take(flags, "teacher", "student")
+    page, how, sources = _take(flags, "html"), _loading(flags), _take(flags, "teacher", "student")
     for entry in flags.pop("models", []):
         name, source = (entry, entry) if os.path.exists(entry) or "=" not in entry else entry.split("=", 1)
         if name in sources:

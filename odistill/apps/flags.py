@@ -72,7 +72,11 @@ def _add_models(
     group, source = parser.add_argument_group("models"), "a hub name, a model or run folder, or tiny"
     if teacher:
         group.add_argument("--teacher", metavar="MODEL", required="teacher" in required, help=source)
-        group.add_argument("--teacher-note", metavar="TEXT", help="read by the teacher with every prompt")
+        note = group.add_mutually_exclusive_group()
+        note.add_argument("--teacher-note", metavar="TEXT", help="read by the teacher with every prompt")
+        note.add_argument("--teacher-note-file", metavar="FILE", help="the same, from a text file")
+        group.add_argument("--teacher-note-column", metavar="NAME", help="holds each row's own note, or its answer")
+        group.add_argument("--teacher-examples", metavar="FILE", help="answered prompts, read as earlier turns")
         group.add_argument("--teacher-revision", metavar="REV", help="a branch, tag or commit on the hub")
         group.add_argument("--teacher-device", metavar="DEVICE", help="if not --device; auto spreads it over GPUs")
     group.add_argument("--student", metavar="MODEL", required="student" in required, **{"help": source} | student)

@@ -7,6 +7,7 @@ __all__ = ['Playground', 'playground']
 
 # %% ../../nbs/api/apps/playground.ipynb #4f9ac737
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets as widgets
@@ -85,7 +86,9 @@ class _Readings(_Controls):
     _subject: tuple[Any, ...] = ()  # what the traces in the view have in common
 
     def _reader(self) -> Model:
-        return self._teacher.with_note(self.note.value.strip() or None)
+        own = self._teacher.note  # one that differs by prompt holds until the box is filled in
+        note = self.note.value.strip() or (own if callable(own) else None)
+        return replace(self._teacher, chat=replace(self._teacher.chat, note=note))
 
     def _read(self, answer: str | list[int] | None, **sampling: Any) -> Trace:
         beta = round(self.beta.value, 1)
@@ -112,7 +115,8 @@ class Playground(_Readings):
         self._settings = settings.resolve(parameters=size, device=student.device, rows=1, adapter_rank=rank)
         self._sampled: Trace | None = None
         actions = {"Sample": self._sample, "Grade": self._grade, "Teach": self._teach, "Reset": self._reset}
-        super().__init__(prompt, answer, teacher.note or "", self._settings.learning_rate, actions)
+        note = teacher.note if isinstance(teacher.note, str) else ""
+        super().__init__(prompt, answer, note, self._settings.learning_rate, actions)
         self._reset()
 
     def _sample(self) -> str:

@@ -4,35 +4,30 @@
 
 # %% auto #0
 __all__ = ['THINGS', 'ROOMS', 'TEACHER', 'STUDENT', 'question', 'prompts', 'numbers', 'answer', 'sums', 'score', 'Recipe',
-           'build', 'teacher', 'student']
+           'build', 'teacher', 'student', 'search']
 
-# %% ../../nbs/api/course/tiny.ipynb #8a4c7f4f
-import hashlib
-import os
+# %% ../../nbs/api/course/tiny.ipynb #379e7d2d
 import random
 import re
 import string
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import permutations
-from pathlib import Path
 from statistics import fmean
 
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
-from safetensors.torch import load as from_bytes
-from safetensors.torch import save as to_bytes
-from tokenizers import Tokenizer, decoders, pre_tokenizers
-from tokenizers.models import BPE
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from . import search as search
+from .pretraining import CHAT_TEMPLATE, Muon, pretrained, word_tokenizer
 from ..data.examples import Example, Messages
-from ..errors import OdistillError, warn
+from ..errors import OdistillError
 from ..llm.models import Model, load
+
+_all_ = ["search"]
 
 # %% ../../nbs/api/course/tiny.ipynb #3bab894a
 _NUMBERS = dict(enumerate("one two three four five six seven eight nine".split(), start=1))
@@ -92,7 +87,7 @@ def score(example: Example | str, text: str) -> float:
     used = sorted(_VALUES[word] for word in re.findall(_WORD, text))
     return float(used == sorted(numbers(example)) and all(sums(text)))
 
-# %% ../../nbs/api/course/tiny.ipynb #16f43d42
+# %% ../../nbs/api/course/tiny.ipynb #5b27eee0
 THINGS = (
     "tea jam rice salt soap rope ink glue oil flour honey wool chalk paint tape wire sand coal milk bread "
     "cheese paper string butter sugar pepper coffee cocoa yarn wax"
@@ -104,21 +99,6 @@ _WORDS = [
     *(f" {word}" for word in [*"plus is first do we keep the".split(), *_NUMBERS.values(), *range(1, 60)]),
     *(f" {word}" for word in THINGS + ROOMS),
 ]
-_TEMPLATE = (
-    "{% for turn in messages %}<|{{ turn.role }}|>{{ turn.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
-
-
-def _tokenizer() -> PreTrainedTokenizerFast:
-    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [word.replace(" ", "Ġ") for word in _WORDS]
-    backend = Tokenizer(BPE({token: i for i, token in enumerate(tokens)}, merges=[], ignore_merges=True))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
-    )
 
 # %% ../../nbs/api/course/tiny.ipynb #9ebe7486
 @dataclass(frozen=True)
@@ -179,21 +159,9 @@ def _steps(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe
                 return
             yield from (recipe.steps + extra, recipe.steps + extra + 1)
 
-# %% ../../nbs/api/course/tiny.ipynb #4bca41df
-def _even_out(gradient: Tensor) -> Tensor:
-    "`gradient` with its singular values all brought near 1, by Newton-Schulz iteration."
-    if gradient.shape[0] > gradient.shape[1]:
-        return _even_out(gradient.T).T
-    gradient = gradient / (gradient.norm() + 1e-9)
-    for _ in range(5):
-        square = gradient @ gradient.T
-        gradient = 3.4445 * gradient + (2.0315 * square @ square - 4.775 * square) @ gradient
-    return gradient
-
-
+# %% ../../nbs/api/course/tiny.ipynb #89224bd9
 def _train(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe: Recipe) -> None:
-    momenta = {weight: torch.zeros_like(weight) for weight in network.model.layers.parameters() if weight.ndim == 2}
-    adam = torch.optim.Adam([weight for weight in network.parameters() if weight not in momenta], betas=(0.9, 0.98))
+    optimizer = Muon(network, network.model.layers)
     rng, sums_right = random.Random(recipe.seed), 0.0
     for step in _steps(network, tokenizer, recipe):
         ids, targets = _batch(rng, step, tokenizer)
@@ -202,71 +170,27 @@ def _train(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe
         losses = -(targets * F.log_softmax(logits, -1)).sum(-1)
         totals = ids[0, -length - 1 : -1] == tokenizer.convert_tokens_to_ids("Ġis")
         sums_right += 0.2 * (float((logits.argmax(-1) == targets.argmax(-1))[:, totals].float().mean()) - sums_right)
-        (losses * (~totals | (sums_right <= recipe.sums_right or step >= recipe.steps))).mean().backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        loss = (losses * (~totals | (sums_right <= recipe.sums_right or step >= recipe.steps))).mean()
         falling = 2.02 - 2 * step / recipe.steps if step < recipe.steps else 0.03
-        rate = adam.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1, falling)
-        adam.step()
-        for weight, momentum in momenta.items():
-            momentum.lerp_(weight.grad, 0.1)
-            weight.data.sub_(_even_out(weight.grad.lerp(momentum, 0.9)), alpha=2 * rate)
-        network.zero_grad()
+        optimizer.step(loss, 0.01 * min((step + 1) / 20, 1, falling))
 
-# %% ../../nbs/api/course/tiny.ipynb #0d0a23a1
+# %% ../../nbs/api/course/tiny.ipynb #27d4595c
 _VERSION = 1  # raise it when the data or the loop changes
 
 
-def _cache_file(recipe: Recipe) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "odistill"
-    key = hashlib.sha256(repr((_VERSION, recipe, _WORDS, _TEMPLATE)).encode()).hexdigest()[:16]
-    return Path(os.environ.get("ODISTILL_CACHE") or home).expanduser() / f"tiny-{key}.weights"
-
-
-def _restore(network: LlamaForCausalLM, file: Path) -> bool:
-    saved = file.read_bytes() if file.is_file() else b""
-    if whole := saved[:32] == hashlib.sha256(saved[32:]).digest():
-        network.model.load_state_dict(from_bytes(saved[32:]))  # the head shares the embedding's weights
-    return whole
-
-
-def _fill(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe: Recipe) -> None:
-    "Give `network` its trained weights, from the cache if they are there."
-    file, trained = _cache_file(recipe), False
-    try:
-        if _restore(network, file):
-            return
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock")):
-            if _restore(network, file):
-                return
-            print(f"Training {recipe.name}. This happens once and takes under a minute.", file=sys.stderr)
-            _train(network, tokenizer, recipe)
-            trained, weights = True, to_bytes(network.model.state_dict())
-            file.with_suffix(".part").write_bytes(hashlib.sha256(weights).digest() + weights)
-            file.with_suffix(".part").replace(file)
-    except OSError as error:
-        warn(f"{recipe.name} cannot be cached ({error}). Set ODISTILL_CACHE to a folder that you can write to.")
-        if not trained:
-            _train(network, tokenizer, recipe)
-
-# %% ../../nbs/api/course/tiny.ipynb #27d4595c
 def build(recipe: Recipe) -> Model:
     "A fresh copy, on the CPU, of the model that `recipe` describes."
     if recipe.width < 8 or recipe.width % 8 or recipe.steps < 0:
         raise OdistillError(f"Give a width that is a multiple of 8 and at least 0 steps, not {recipe}.")
-    tokenizer = _tokenizer()
+    tokenizer = word_tokenizer(_WORDS)
     config = LlamaConfig(
         vocab_size=len(tokenizer), hidden_size=recipe.width, intermediate_size=2 * recipe.width, num_hidden_layers=2,
         num_attention_heads=4, max_position_embeddings=2048, tie_word_embeddings=True, initializer_range=0.06,
         bos_token_id=None, eos_token_id=tokenizer.eos_token_id,
     )  # fmt: skip
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
-        network = LlamaForCausalLM(config)
-        if recipe.steps:
-            _fill(network, tokenizer, recipe)
-    model = load(network, tokenizer, device="cpu")
-    return Model(model.network, model.chat, recipe.name)
+    train = partial(_train, tokenizer=tokenizer, recipe=recipe) if recipe.steps else None
+    key = _VERSION, recipe, _WORDS, CHAT_TEMPLATE
+    return pretrained(recipe.name, lambda: LlamaForCausalLM(config), tokenizer, train, seed=recipe.seed, key=key)
 
 
 def teacher() -> Model:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..data.examples import Messages
+from ..data.examples import Conversation
 from .clock import phase
 from .fast import memory
 from .fast.halves import Halves, halves_of
@@ -113,7 +113,7 @@ def mean_divergence(
     *,
     teacher: Model,
     student: Model,
-    conversations: Sequence[Messages],
+    conversations: Sequence[Conversation],
     answers: Sequence[list[int]],
     beta: float = 1.0,
 ) -> list[float]:

@@ -56,7 +56,8 @@ def model_inputs(role: str, model: Model) -> dict[str, Any]:
     return {
         f"the {role}'s weights": Weights(model.network),
         f"the {role}'s chat template": digest([model.chat.jinja, sorted(model.chat.stop_ids)]),
-        f"{role} note": model.note,
+        f"{role} note": "a function" if callable(model.note) else model.note,
+        f"the {role}'s examples": digest(model.chat.turns) if model.chat.turns else None,
         f"{role} chat_options": model.chat.options,
     }
 

@@ -16,12 +16,13 @@ import torch
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..data.examples import Messages, as_messages
+from ..data.examples import Conversation, as_example
 from .reading import answer_logits
 from .sampling import sample
 from .traces import TOP, Choice, Trace
 from ..errors import OdistillError
 from ..llm.models import Model, ModelLike
+from ..llm.notes import note_for, note_summary
 from ..llm.pairs import pair
 from ..losses import divergence
 
@@ -90,7 +91,7 @@ def _given_ids(answer: str | Sequence[int], student: Model, room: int) -> list[i
 # %% ../../nbs/api/engine/grading.ipynb #10e7a6e9
 @torch.no_grad()
 def grade(
-    prompt: str | Messages,  # Text, or a conversation that ends with the user's turn
+    prompt: str | Conversation,  # Text, an `Example`, or a conversation that ends with the user's turn
     answer: str | Sequence[int] | None = None,  # Text (the end-of-turn token is added), exact ids, or `None` to sample
     *,
     teacher: ModelLike,
@@ -102,12 +103,12 @@ def grade(
     reward: float | None = None,  # What a checker gave this answer, for the view to show as RL's signal
 ) -> Trace:
     "Compare the teacher with the student at every token of one answer."
-    messages = as_messages(prompt)
+    example = as_example(prompt)
     divergence(teacher=torch.zeros(1), student=torch.zeros(1), beta=beta)  # refuses a bad β before any loading
     if reward is not None and not (isinstance(reward, int | float) and isfinite(reward)):
         raise OdistillError(f"The reward must be a finite number, not {reward!r}.")
     teacher, student = pair(teacher, student)
-    teacher_prompt, student_prompt = teacher.chat.prompt_ids(messages), student.chat.prompt_ids(messages)
+    teacher_prompt, student_prompt = teacher.chat.prompt_ids(example), student.chat.prompt_ids(example)
     room = min(teacher.room(teacher_prompt), student.room(student_prompt))
     if answer is None:
         written = sample(
@@ -120,10 +121,10 @@ def grade(
     student_logits = answer_logits(student, student_prompt, ids)
     end = len(ids) - (ids[-1] in student.chat.stop_ids)
     return Trace(
-        prompt=messages[-1]["content"],
+        prompt=example.prompt,
         teacher=teacher.name,
         student=student.name,
-        note=teacher.note,
+        note=note_summary(note_for(teacher.note, example), teacher.chat.turns),
         sampled=answer is None,
         truncated=end == len(ids),
         reward=reward,

@@ -125,7 +125,8 @@ def _inside(value: Any) -> Held:
     elif isinstance(value, partial):
         yield from [("", value.func), ("arguments", value.args), *value.keywords.items()]
     elif isinstance(value, Model):
-        yield "", (fingerprint(value.network), value.chat.jinja, value.note, value.chat.options)
+        yield "", (fingerprint(value.network), value.chat.jinja, value.chat.options)
+        yield "note", (value.note, value.chat.turns)
     elif isinstance(value, re.Pattern):
         yield "", (value.pattern, value.flags)
     elif isinstance(value, types.ModuleType):

@@ -16,6 +16,7 @@ from torch import Tensor
 from .clock import phase
 from .fast import memory
 from .fast.halves import borrowed, halves_of
+from .fast.packing import Opening
 from ..errors import if_memory_runs_out
 from ..llm.models import Model
 
@@ -48,14 +49,19 @@ class Targets(NamedTuple):
 
 
 @torch.no_grad()
-def read(teacher: Model, transcripts: Sequence[Transcript], micro_batch_size: int | None = None) -> Targets:
+def read(
+    teacher: Model,
+    transcripts: Sequence[Transcript],
+    micro_batch_size: int | None = None,
+    opening: Opening | None = None,
+) -> Targets:
     "The teacher's opinion of every answer token."
     states: list[Tensor] = []
     with phase("teacher"), if_memory_runs_out(TOO_MUCH_TO_READ), halves_of(teacher) as halves:
         for part in micro_batches(transcripts, teacher, micro_batch_size, checkpointing=True):  # it keeps no layers
             prompts = [each.teacher_prompt or each.prompt for each in transcripts[part]]
             answers = [each.answer for each in transcripts[part]]
-            states += halves.hidden(prompts, answers).split([len(answer) for answer in answers])
+            states += halves.hidden(prompts, answers, opening).split([len(answer) for answer in answers])
 
     @torch.no_grad()
     def expand(hidden: Tensor) -> Tensor:

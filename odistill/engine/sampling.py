@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from ..data.examples import Messages
+from ..data.examples import Conversation
 from .fast import memory
-from .fast.halves import Halves, borrowed, halves_of
+from .fast.halves import Halves, borrowed, halves_of, opened
 from .fast.layers import for_writing
-from .fast.packing import Growing
+from .fast.packing import Growing, Opening
 from ..errors import OdistillError, if_memory_runs_out
 from ..llm.adapters import twin
 from ..llm.models import Model
@@ -110,8 +110,9 @@ def plain_sample(
     return [draft.answer for draft in drafts]
 
 # %% ../../nbs/api/engine/sampling.ipynb #cf4f2d30
-def _write_packed(halves: Halves, drafts: list[_Draft], temperature: float) -> None:
-    packed = Growing([draft.prompt for draft in drafts], halves.device)
+def _write_packed(halves: Halves, drafts: list[_Draft], temperature: float, opening: Opening | None) -> None:
+    prompts = [draft.prompt for draft in drafts]
+    packed = Growing(prompts, halves.device, opened(halves, opening, prompts))
     hidden = halves.states(packed)[[places[-1] for places in packed.places]]
     while True:
         tokens = pick(halves.logits(hidden), temperature, [draft.generator for draft in drafts])
@@ -150,6 +151,7 @@ def sample(
     max_tokens: int,
     temperature: float = 1.0,
     seeds: Sequence[Seed] | None = None,  # One for each prompt
+    opening: Opening | None = None,  # What this model has read before, if its weights never change
 ) -> list[Answer]:
     "The answers of `plain_sample`, written together."
     drafts = _drafts(model, prompts, max_tokens, temperature, seeds)
@@ -166,7 +168,7 @@ def sample(
     ):
         for part in memory.parts([per_row] * len(drafts), 2 * memory.budget(model.device)):
             if halves.packs:
-                _write_packed(halves, drafts[part], temperature)
+                _write_packed(halves, drafts[part], temperature, opening)
             else:
                 _write_unpacked(model, drafts[part], temperature)
     return [draft.answer for draft in drafts]
@@ -182,13 +184,14 @@ class Reply(NamedTuple):
 
 def reply(
     model: Model,
-    conversations: Sequence[Messages],
+    conversations: Sequence[Conversation],
     max_tokens: int,
     temperature: float = 0.0,
     seed: int | list[Seed] = 0,  # One for all, or one for each
+    opening: Opening | None = None,
 ) -> list[Reply]:
     "The model's answer to each conversation."
     prompts = [model.chat.prompt_ids(messages) for messages in conversations]
     seeds = seed if isinstance(seed, list) else [(seed, index) for index in range(len(prompts))]
-    answers = sample(model, prompts, max_tokens=max_tokens, temperature=temperature, seeds=seeds)
+    answers = sample(model, prompts, max_tokens=max_tokens, temperature=temperature, seeds=seeds, opening=opening)
     return [Reply(model.chat.text(answer.ids), answer.truncated, answer.ids) for answer in answers]

@@ -9,13 +9,16 @@ __all__ = ['Teacher', 'FunctionTeacher', 'ModelTeacher', 'as_teacher']
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
-from ..data.examples import Messages
+from ..data.examples import Conversation, Messages, as_messages
+from .fast.packing import Opening
 from .fingerprints import Function, model_inputs
 from .reading import Targets, Transcript, read
 from .sampling import Reply, Seed, reply
 from ..errors import OdistillError
+from ..llm.chat import Chat
 from ..llm.models import Model
 from ..llm.outlines import Outline, describe
 from ..llm.pairs import load_both, pair, same_vocabulary
@@ -32,7 +35,11 @@ class Teacher:
     keeps_limit = False  # whether it stops at `max_tokens`; if not, the student's tokens are counted
 
     def write(
-        self, conversations: Sequence[Messages], max_tokens: int, temperature: float = 0.0, seed: int | list[Seed] = 0
+        self,
+        conversations: Sequence[Conversation],
+        max_tokens: int,
+        temperature: float = 0.0,
+        seed: int | list[Seed] = 0,
     ) -> list[Reply]:
         "Its answer to each conversation."
         raise NotImplementedError
@@ -62,9 +69,13 @@ class FunctionTeacher(Teacher):
     name: str
 
     def write(
-        self, conversations: Sequence[Messages], max_tokens: int, temperature: float = 0.0, seed: int | list[Seed] = 0
+        self,
+        conversations: Sequence[Conversation],
+        max_tokens: int,
+        temperature: float = 0.0,
+        seed: int | list[Seed] = 0,
     ) -> list[Reply]:
-        return [self._ask(messages) for messages in conversations]
+        return [self._ask(as_messages(conversation)) for conversation in conversations]
 
     def _ask(self, messages: Messages) -> Reply:
         if not isinstance(text := self.function(copy.deepcopy(messages)), str):
@@ -78,6 +89,13 @@ class FunctionTeacher(Teacher):
         return {"the teacher function": Function(self.function)}
 
 # %% ../../nbs/api/engine/teachers.ipynb #897761c0
+def _opening(chat: Chat) -> Opening | None:
+    if callable(chat.note) or not (chat.note or chat.turns):
+        return None
+    shared = commonprefix([chat.prompt_ids([{"role": "user", "content": text}]) for text in "A1"])[:-1]
+    return Opening(list(shared)) if len(shared) >= 64 else None
+
+
 class ModelTeacher(Teacher):
     "A model on this machine."
 
@@ -86,14 +104,19 @@ class ModelTeacher(Teacher):
 
     def __init__(self, outline: Outline, grades: bool = False):
         self.name, self.outline, self.grader = outline.name, outline, outline.model if grades else None
+        self.opening = _opening(outline.chat)
 
     def write(
-        self, conversations: Sequence[Messages], max_tokens: int, temperature: float = 0.0, seed: int | list[Seed] = 0
+        self,
+        conversations: Sequence[Conversation],
+        max_tokens: int,
+        temperature: float = 0.0,
+        seed: int | list[Seed] = 0,
     ) -> list[Reply]:
-        return reply(self.outline.load(), conversations, max_tokens, temperature, seed)
+        return reply(self.outline.load(), conversations, max_tokens, temperature, seed, self.opening)
 
     def read(self, transcripts: Sequence[Transcript], micro_batch_size: int | None = None) -> Targets:
-        return read(self.outline.load(), transcripts, micro_batch_size)
+        return read(self.outline.load(), transcripts, micro_batch_size, self.opening)
 
     def identity(self) -> dict[str, Any]:
         return model_inputs("teacher", self.outline.load())

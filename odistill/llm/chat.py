@@ -15,8 +15,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ..data.examples import Messages
+from ..data.examples import Conversation, Example, Messages, Prompts
 from ..errors import OdistillError
+from .notes import Note, checked_note, example_turns, note_for
 
 # %% ../../nbs/api/llm/chat.ipynb #3394c2ca
 PLAIN_TEMPLATE = (
@@ -64,10 +65,11 @@ def _format(tokenizer: Any, stop_ids: Iterable[int]) -> tuple[str, bool, int, in
     return template, has_system_role, size, end_id, stops
 
 # %% ../../nbs/api/llm/chat.ipynb #bcff34e0
-def _render(chat: "Chat", messages: Messages) -> str:
-    turns, system = list(messages), [chat.note] if chat.note else []
+def _render(chat: "Chat", example: Example) -> str:
+    turns, system = list(example.messages), [note] if (note := note_for(chat.note, example)) else []
     if turns[0]["role"] == "system":
         system.insert(0, turns.pop(0)["content"])
+    turns = chat.turns + turns
     if system and chat.has_system_role:
         turns.insert(0, {"role": "system", "content": "\n\n".join(system)})
     elif system:
@@ -84,6 +86,13 @@ def _render(chat: "Chat", messages: Messages) -> str:
         roles = ", ".join(turn["role"] for turn in turns)
         raise OdistillError(f"The chat template refuses the turns ({roles}): {error}. Change the turns.") from None
 
+# %% ../../nbs/api/llm/chat.ipynb #d9e496c6
+def _portable(chat: "Chat") -> Any:
+    defaults = [f"{{% if {k} is undefined %}}{{% set {k} = {v!r} %}}{{% endif %}}" for k, v in chat.options.items()]
+    tokenizer = copy.deepcopy(chat.tokenizer)
+    tokenizer.chat_template = "".join(defaults) + chat.jinja
+    return tokenizer
+
 # %% ../../nbs/api/llm/chat.ipynb #2e384e9f
 @dataclass(frozen=True, eq=False)
 class Chat:
@@ -95,7 +104,8 @@ class Chat:
     vocab_size: int
     end_id: int  # follows a given answer
     stop_ids: frozenset[int]  # any of them ends a sampled answer
-    note: str | None = None
+    note: Note = None
+    turns: Messages = field(default_factory=list, repr=False)  # the note's examples
     options: dict[str, Any] = field(default_factory=dict)
     today: datetime | None = None
 
@@ -109,11 +119,14 @@ class Chat:
         "The tokenizer's own template, if it has one."
         return self.jinja if self.tokenizer.chat_template else None
 
-    def render(self, messages: Messages) -> str:
-        "The text that the model reads before it answers, its note included."
-        return _render(self, messages)
+    def with_note(self, text: Note = None, examples: Prompts | None = None) -> "Chat":
+        return replace(self, note=checked_note(text), turns=example_turns(examples))
 
-    def prompt_ids(self, messages: Messages) -> list[int]:
+    def render(self, messages: Conversation) -> str:
+        "The text that the model reads before it answers, its note included."
+        return _render(self, messages if isinstance(messages, Example) else Example(messages))
+
+    def prompt_ids(self, messages: Conversation) -> list[int]:
         "The template has written every special token, so the tokenizer adds none."
         return self.answer_ids(self.render(messages), end=False)
 
@@ -133,11 +146,8 @@ class Chat:
         if other.template:  # templates may write these by name
             tokenizer.bos_token, tokenizer.eos_token = other.tokenizer.bos_token, other.tokenizer.eos_token
         options, stop_ids = other.options | self.options, self.stop_ids | other.stop_ids
-        return replace(other, tokenizer=tokenizer, note=self.note, options=options, stop_ids=stop_ids)
+        return replace(other, tokenizer=tokenizer, note=self.note, turns=self.turns, options=options, stop_ids=stop_ids)
 
     def portable_tokenizer(self) -> Any:
         "A tokenizer whose template needs no options to give the same ids."
-        defaults = [f"{{% if {k} is undefined %}}{{% set {k} = {v!r} %}}{{% endif %}}" for k, v in self.options.items()]
-        tokenizer = copy.deepcopy(self.tokenizer)
-        tokenizer.chat_template = "".join(defaults) + self.jinja
-        return tokenizer
+        return _portable(self)

@@ -16,10 +16,11 @@ from typing import Any, TypeAlias, overload
 import torch
 import transformers
 
-from ..data.examples import Example, Messages, as_messages, read_prompts
+from ..data.examples import Example, Messages, Prompts, as_example, read_prompts
 from ..errors import OdistillError
 from . import adapters
 from .chat import Chat
+from .notes import Note, note_summary
 from .saving import MAX_TOKENS, save_model, write_model
 from odistill.llm.sources import (
     Origin,
@@ -47,8 +48,8 @@ class _Parts:
     origin: Origin | None = None
 
     def __repr__(self) -> str:
-        size, note = self.network.num_parameters(), f", note={self.note!r}" if self.note else ""
-        return f"Model({self.name!r}, {size:,} parameters on {self.device}{note})"
+        size, note = self.network.num_parameters(), note_summary(self.note, self.chat.turns)
+        return f"Model({self.name!r}, {size:,} parameters on {self.device}{f', note={note!r}' if note else ''})"
 
     @property
     def tokenizer(self) -> Any:
@@ -56,7 +57,7 @@ class _Parts:
         return self.chat.tokenizer
 
     @property
-    def note(self) -> str | None:
+    def note(self) -> Note:
         "What this model reads along with every prompt."
         return self.chat.note
 
@@ -110,15 +111,18 @@ class Model(_Parts):
         single = isinstance(prompt, str | Example) or (
             listed and isinstance(prompt[0], Mapping) and "role" in prompt[0]
         )
-        conversations = [as_messages(prompt)] if single else [example.messages for example in read_prompts(prompt)]
+        conversations = [as_example(prompt)] if single else read_prompts(prompt)
         texts = [each.text for each in reply(self, conversations, max_tokens, temperature, seed)]
         return texts[0] if single else texts
 
-    def with_note(self, text: str | None) -> "Model":
-        "The same weights, reading `text` with every prompt in place of any earlier note."
-        if not isinstance(text, str | None):
-            raise OdistillError(f"A note is text, not {type(text).__name__}. Give a string, or None for no note.")
-        return replace(self, chat=replace(self.chat, note=text or None))
+    def with_note(
+        self,
+        text: Note = None,  # Text, or a function from an `Example` to its own note
+        *,
+        examples: Prompts | None = None,  # Answered prompts, read as earlier turns
+    ) -> "Model":
+        "The same weights, reading `text` and `examples` with every prompt, in place of any earlier note."
+        return replace(self, chat=self.chat.with_note(text, examples))
 
     def save(self, folder: str | Path, *, dtype: torch.dtype | str | None = None) -> Path:
         "Write a plain transformers model, its adapter merged, in single precision unless `dtype` says otherwise."

@@ -15,9 +15,11 @@ from typing import Any
 import torch
 import transformers
 
+from ..data.examples import Prompts
 from .adapters import adapter_rank
 from .chat import Chat
 from .models import Model, ModelLike, context_of, load
+from .notes import Note
 from .sources import Source, choose_device, named_dtype, open_chat, opening
 
 # %% ../../nbs/api/llm/outlines.ipynb #f0c2a9f0
@@ -36,9 +38,9 @@ class Outline:
     model: Model | None = field(default=None, repr=False)  # if it is loaded already
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # for `load`, if it is not
 
-    def with_note(self, text: str | None) -> "Outline":
-        "The outline of `Model.with_note(text)`."
-        return replace(self, chat=replace(self.chat, note=text or None))
+    def with_note(self, text: Note = None, *, examples: Prompts | None = None) -> "Outline":
+        "The outline of `Model.with_note`."
+        return replace(self, chat=self.chat.with_note(text, examples))
 
     def on(self, today: datetime | None) -> "Outline":
         "The same model, with the date fixed for its chat template."

@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 from ..data import files
 from ..errors import OdistillError, warn
 from . import adapters
+from .notes import note_summary
 from .sources import quietly
 
 if TYPE_CHECKING:
@@ -62,8 +63,8 @@ def save_model(model: "Model", folder: Path, dtype: torch.dtype) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if (there := os.listdir(folder)) and _MARKER not in there:
             raise OdistillError(f"{folder} holds something other than a model saved here. Choose a new folder.")
-        if model.note:
-            warn(f"The note {model.note!r} is not saved. To keep its effect, distil this model into one with none.")
+        if note := note_summary(model.note, model.chat.turns):
+            warn(f"The note {note!r} is not saved. To keep its effect, distil this model into one with none.")
         (folder / _MARKER).touch()
         with files.locked(folder / f"{_MARKER}.lock"):
             for leftover in list(folder.glob("tmp????????.partial")):

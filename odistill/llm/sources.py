@@ -22,7 +22,7 @@ from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from ..data.run_files import read_header, student_in
-from ..errors import OdistillError, if_memory_runs_out
+from ..errors import OdistillError, if_memory_runs_out, warn
 from . import adapters
 from .chat import Chat
 from .threads import BUILDING
@@ -104,7 +104,7 @@ class Source:
     place: str
     revision: str | None = None
     safe: bool = False  # refuse pickled weights
-    note: str | None = None  # that a run's student was trained with
+    trained: dict[str, Any] = field(default_factory=dict, init=False)  # what a run recorded of its student
     base: "Source | None" = field(default=None, init=False)
     run: Path | None = field(default=None, init=False)
     rank: int | None = field(default=None, init=False)  # of a LoRA adapter
@@ -112,7 +112,7 @@ class Source:
     def __post_init__(self) -> None:
         folder = Path(self.place).expanduser()
         if (folder / "run.json").is_file():
-            self.note, self.run = read_header(folder)["models"]["student"].get("note"), folder
+            self.trained, self.run = read_header(folder)["models"]["student"], folder
             folder, self.safe = student_in(folder, weights=False), True
         if folder.exists() or self.place.startswith((".", "~")) or folder.is_absolute():
             self.place, self.revision = str(folder), None
@@ -151,7 +151,10 @@ def open_chat(source: Source, tokenizer: Any = None, options: Mapping[str, Any] 
             raise OSError("It has no tokenizer files. Pass the tokenizer too.")
     file = source.file("generation_config.json") or base.file("generation_config.json")
     ends = GenerationConfig.from_pretrained(file.parent) if file else base.get(transformers.AutoConfig)
-    return replace(Chat.of(tokenizer, stop_ids_of(ends)), note=source.note, options=dict(options or {}))
+    if source.trained.get("row_notes"):
+        warn(f"The student of {source.run} read a note for each prompt. Give it that function again, with with_note.")
+    note = {"note": source.trained.get("note"), "turns": source.trained.get("note_turns", [])}
+    return replace(Chat.of(tokenizer, stop_ids_of(ends)), **note, options=dict(options or {}))
 
 
 def open_network(source: Source, device: torch.device | str, dtype: torch.dtype) -> tuple[Any, Origin | None]:

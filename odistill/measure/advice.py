@@ -36,7 +36,8 @@ def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool) -> 
     if shared:
         yield "note", f"Both models use the same vocabulary of {student.chat.vocab_size:,} tokens."
     networks = [model.model.network if model.model else model.name for model in (teacher, student)]
-    if networks[0] == networks[1] and teacher.chat.render(HELLO) == student.chat.render(HELLO):
+    by_row = callable(teacher.chat.note) or callable(student.chat.note)
+    if networks[0] == networks[1] and not by_row and teacher.chat.render(HELLO) == student.chat.render(HELLO):
         yield "warning", "The teacher is the student, so there is nothing to learn. Give it a note, or choose another."
 
 # %% ../../nbs/api/measure/advice.ipynb #3b776499

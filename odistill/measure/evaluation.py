@@ -154,7 +154,7 @@ def evaluate(
     "Ask every model every question, and score the answers."
     examples = read_prompts(prompts)
     metric, judge = scorer(score, examples) or ("divergence", None)
-    writers, conversations = _writers(models, by_divergence=judge is None), [e.messages for e in examples]
+    writers = _writers(models, by_divergence=judge is None)
     result = Evaluation(metric, examples, {name: [] for name in models}, {}, {}, {}, {}, temperature)
     if judge is None:
         writers[result.against] = writers[result.against].loaded()
@@ -163,13 +163,11 @@ def evaluate(
         grader, writer = (
             _comparable(teacher, writer.outline, name) if teacher and writer.outline else (None, writer.loaded())
         )
-        started, replies = time.perf_counter(), writer.write(conversations, max_tokens, temperature, seed)
+        started, replies = time.perf_counter(), writer.write(examples, max_tokens, temperature, seed)
         seconds, ids = time.perf_counter() - started, [each.ids for each in replies if each.ids]
         values = [0.0 if name == result.against else math.nan] * len(examples)
         if grader and writer.outline:
-            values = mean_divergence(
-                teacher=grader, student=writer.outline.load(), conversations=conversations, answers=ids
-            )
+            values = mean_divergence(teacher=grader, student=writer.outline.load(), conversations=examples, answers=ids)
         result.answers[name] = texts = [each.text for each in replies]
         result.per_prompt[name] = list(map(judge, examples, texts)) if judge else values
         result.mean_length[name] = fmean(map(len, ids)) if ids else math.nan

@@ -20,6 +20,7 @@ from ..engine.teachers import Teacher, as_teacher
 from ..llm.chat import Chat
 from ..llm.models import Model
 from .evaluation import interval
+from ..train.cold_start import cold_start
 from ..train.loop import loop, make_trainer
 from ..train.plan import Plan, Range
 from ..train.processes import Team
@@ -45,7 +46,7 @@ def _questions(plan: Plan) -> list[Example]:
 
 def _try(plan: Plan, writer: Teacher, chat: Chat) -> Tried:
     questions, limit, start = _questions(plan), plan.given.max_tokens, time.perf_counter()
-    replies = writer.write([question.messages for question in questions], limit)
+    replies = writer.write(questions, limit)
     seconds, texts = (time.perf_counter() - start) / len(questions), [each.text for each in replies]
     lengths, scoring = [len(chat.answer_ids(text)) for text in texts], scorer(plan.given.score, questions)
     cut = fmean([each.truncated for each in replies] if writer.keeps_limit else [n > limit + 1 for n in lengths])
@@ -73,6 +74,7 @@ class Probe:
     step_length: float  # of the answers trained on
     seconds: float  # the whole run: the teacher's writing, the steps and validation
     answer_range: Range
+    cold_start: str | None = None  # the advice, if the student never tries what the teacher wants
 
 
 def run_probe(plan: Plan, earlier: Probe | None = None) -> Probe:
@@ -90,7 +92,8 @@ def run_probe(plan: Plan, earlier: Probe | None = None) -> Probe:
         seconds += plan.asked * written.seconds
         ends = [min(max(end, 1), settings.max_tokens) for end in interval(written.lengths)]
     questions = [] if settings.documents else _questions(plan)
-    return Probe(questions, written, own, step, length, seconds, (min(ends), max(ends)))
+    cold = cold_start(plan, teacher.grader if teacher else None, student)
+    return Probe(questions, written, own, step, length, seconds, (min(ends), max(ends)), cold)
 
 # %% ../../nbs/api/measure/probe.ipynb #3baf7589
 def probe_findings(plan: Plan, measured: Probe) -> Findings:
@@ -99,6 +102,8 @@ def probe_findings(plan: Plan, measured: Probe) -> Findings:
     setting = plan.method.limit
     if student is None or plan.method.writer == "you":
         return
+    if measured.cold_start:
+        yield "warning", f"This is a cold start. {measured.cold_start}"
     if teacher and teacher.scores and student.scores:
         leads = [theirs - own for theirs, own in zip(teacher.scores, student.scores, strict=True)]
         scores = f"{fmean(teacher.scores):.2f} against {fmean(student.scores):.2f} on {len(leads)} prompts"

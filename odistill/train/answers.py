@@ -76,7 +76,7 @@ def collect(
     with tqdm(total=len(missing), desc="teacher", unit="answer", disable=quiet) as bar:
         for items in (missing[start : start + size] for start in range(0, len(missing), size)):
             stop_if_pressed()
-            conversations = [plan.items[item].messages for item in team.share(items)]
+            conversations = [plan.items[item] for item in team.share(items)]
             seeds: list[Seed] = [(settings.seed, 0, item, 3) for item in team.share(items)]
             written = team.gather(
                 teacher.write(conversations, settings.max_tokens, settings.teacher_temperature, seeds)
@@ -106,10 +106,12 @@ def _still_holds(plan: Plan, teacher: Teacher, row: Record, was: dict[str, Any])
 def carry_over(plan: Plan, teacher: Teacher, rows: list[Record], was: dict[str, Any]) -> list[Record]:
     "Those of the same teacher's `rows`, written under the settings `was`, that serve `plan`, numbered for it."
     places, carried = defaultdict(list), []
+    by_row = bool(plan.teacher and callable(plan.teacher.chat.note))  # one prompt may then come with several notes
     for item in dict.fromkeys([*_needed(plan), *range(len(plan.items))]):
-        places[json.dumps(_prompt(plan, item))].append(item)
+        places[json.dumps([_prompt(plan, item), by_row and item])].append(item)
     for row in rows:
-        if (free := places[json.dumps(row.get("prompt"))]) and _still_holds(plan, teacher, row, was):
+        free = places[json.dumps([row.get("prompt"), by_row and row["index"]])]
+        if free and _still_holds(plan, teacher, row, was):
             new = _row(plan, teacher, free.pop(0), row["answer"], row["truncated"] and not row.get("whole"))
             carried.append(new | {name: row[name] for name in row.keys() & {"earlier_teacher"}})
     return carried

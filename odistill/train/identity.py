@@ -9,14 +9,33 @@ __all__ = ['kept_settings', 'run_inputs', 'for_header', 'differences']
 import json
 from typing import Any
 
-from ..data.run_files import examples_digest
+from ..data.run_files import digest, examples_digest
 from ..engine.fingerprints import Function, Sameness, Weights, model_inputs
 from ..engine.teachers import Teacher
 from ..llm.models import Model
+from ..llm.notes import note_for
+from ..llm.outlines import Outline
 from ..settings import SETTINGS, defaults
 from .plan import Plan
 
 # %% ../../nbs/api/train/identity.ipynb #ed793154
+class _Columns:
+    def __init__(self, plan: Plan):
+        self.value = digest([repr(row.fields) for row in plan.items])
+
+    def details(self) -> None:
+        return None
+
+    def compare(self, value: Any, details: None) -> Sameness:
+        return Sameness(True, () if value in (None, self.value) else ("they differ, and it may read them",))
+
+
+def _row_notes(plan: Plan, role: str, model: Outline | None) -> dict[str, str]:
+    if model is None or not callable(note := model.chat.note) or plan.given.documents:
+        return {}
+    return {f"the {role}'s notes": digest([[row.messages, note_for(note, row)] for row in plan.items])}
+
+
 def kept_settings(plan: Plan, *kinds: str) -> dict[str, Any]:
     "The settings that are kept in one of these ways, and the name of the score."
     names = [name for kind in kinds for name in defaults(plan.method) if SETTINGS[name].kept == kind]
@@ -29,12 +48,14 @@ def run_inputs(plan: Plan, teacher: Teacher | None, student: Model) -> dict[str,
     found: dict[str, Any] = inputs | kept_settings(plan, "as an input") | {"method": plan.method.name}
     if callable(plan.settings.score):
         found |= {"score": "a function", "the score function": Function(plan.settings.score)}
+        found["the other columns given to the score function"] = _Columns(plan)
+    found |= _row_notes(plan, "teacher", plan.teacher) | _row_notes(plan, "student", plan.student)
     return found | model_inputs("student", student) | (teacher.identity() if teacher else {})
 
 
 def for_header(inputs: dict[str, Any]) -> dict[str, Any]:
     "`inputs` as the header holds them."
-    prints = {name: value for name, value in inputs.items() if isinstance(value, Weights | Function)}
+    prints = {name: value for name, value in inputs.items() if isinstance(value, Weights | Function | _Columns)}
     values = inputs | {name: each.value for name, each in prints.items()}
     return {"inputs": values, "details": {name: each.details() for name, each in prints.items()}}
 
@@ -44,7 +65,7 @@ def differences(header: dict[str, Any], inputs: dict[str, Any]) -> tuple[dict[st
     before, changed, unknown = header["inputs"], dict[str, str](), dict[str, str]()
     for name in before | inputs:
         was, now = before.get(name, SETTINGS[name].default if name in SETTINGS else None), inputs.get(name)
-        if isinstance(now, Weights | Function):
+        if isinstance(now, Weights | Function | _Columns):
             found = now.compare(was, header.get("details", {}).get(name))
         else:
             found = Sameness(was == json.loads(json.dumps(now)))

@@ -60,10 +60,10 @@ def _lengths(examples: Sequence[Any], teacher: Outline | None, student: Outline)
     given = fmean(len(chat.answer_ids(row if isinstance(row, str) else row.answer or "")) for row in rows)
     if not isinstance(rows[0], Example):
         return Lengths(1, 1, 0, 1, given)
-    ids = [chat.prompt_ids(row.messages) for row in rows]
-    read = [teacher.chat.prompt_ids(row.messages) for row in rows] if teacher else ids
+    ids = [chat.prompt_ids(row) for row in rows]
+    read = [teacher.chat.prompt_ids(row) for row in rows] if teacher else ids
     longest = max(examples, key=lambda row: sum(len(turn["content"]) for turn in row.messages))
-    most = max(map(len, [*ids, chat.prompt_ids(longest.messages)]))
+    most = max(map(len, [*ids, chat.prompt_ids(longest)]))
     return Lengths(fmean(map(len, ids)), fmean(map(len, read)), len(commonprefix(ids)), most, given)
 
 # %% ../../nbs/api/train/plan.ipynb #e05b1b6a

@@ -15,6 +15,7 @@ import psutil
 from ..data.examples import Example, duplicate_key
 from ..errors import OdistillError, warn
 from ..llm.chat import Chat
+from ..llm.notes import note_for
 from ..llm.outlines import Outline
 from ..llm.pairs import cannot_grade, student_chat
 from .cost import capacity, held_memory
@@ -34,6 +35,7 @@ def _size(model: Outline) -> int:
 
 def thinks(chat: Chat) -> bool:
     "Whether the template has the model think before it answers."
+    chat = chat.with_note()
     opening = chat.render(HELLO)
     if "enable_thinking" in chat.jinja:
         return opening != replace(chat, options=chat.options | {"enable_thinking": False}).render(HELLO)
@@ -74,15 +76,16 @@ def _pair(plan: Plan) -> Findings:
 def _too_long(examples: Sequence[Example], model: Outline, with_answers: bool) -> list[int]:
     "The rows that fill the context, by index."
     frames: dict[tuple[str, ...], int] = {}  # what the template and the note add, for each order of roles
-    found = []
+    found, chat = [], replace(model.chat, note=".") if callable(model.chat.note) else model.chat
     for index, example in enumerate(examples):
         roles = tuple(turn["role"] for turn in example.messages)
         if roles not in frames:  # this also raises if the template refuses these turns
-            frames[roles] = len(model.chat.render([{"role": role, "content": "."} for role in roles]).encode())
+            frames[roles] = len(chat.render([{"role": role, "content": "."} for role in roles]).encode())
         answer = example.answer or "" if with_answers else ""
-        size = frames[roles] + len(answer.encode()) + sum(len(turn["content"].encode()) for turn in example.messages)
+        texts = [answer, note_for(model.chat.note, example) or "", *(turn["content"] for turn in example.messages)]
+        size = frames[roles] + sum(len(text.encode()) for text in texts)
         if model.context and size >= model.context:
-            tokens = model.chat.prompt_ids(example.messages) + model.chat.answer_ids(answer, end=False)
+            tokens = model.chat.prompt_ids(example) + model.chat.answer_ids(answer, end=False)
             found += [index] * (len(tokens) >= model.context)
     return found
 

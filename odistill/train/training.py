@@ -45,7 +45,9 @@ def _facts(name: str, model: Model | None) -> dict[str, Any]:
     if model is None:
         return {"name": name, "revision": None, "note": None}
     revision = model.origin and model.origin.revision
-    return {"name": name, "revision": revision, "note": model.note, "chat_options": model.chat.options}
+    note = {"note": None, "row_notes": True} if callable(model.note) else {"note": model.note}
+    turns = {"note_turns": model.chat.turns} if model.chat.turns else {}
+    return {"name": name, "revision": revision, **note, **turns, "chat_options": model.chat.options}
 
 
 def _blank_run(plan: Plan, teacher: Teacher | None, student: Model) -> Run:

@@ -31,7 +31,7 @@ def _measure(plan: Plan, trainer: Trainer) -> Record:
         texts = [student.chat.text(transcript.answer) for transcript in loss.transcripts] if trainer.teacher else []
     else:
         (metric, score), examples = plan.scorer, team.share(plan.held)
-        texts = [each.text for each in reply(student, [e.messages for e in examples], plan.settings.max_tokens)]
+        texts = [each.text for each in reply(student, examples, plan.settings.max_tokens)]
         scores, texts = team.gather(list(map(score, examples, texts))), team.gather(texts)
         value = fmean(scores)
     shown = [{"prompt": example.prompt, "text": text} for example, text in zip(plan.held, texts[:8], strict=False)]

@@ -25,7 +25,7 @@ from .processes import Team
 
 # %% ../../nbs/api/train/writers.ipynb #3e15106e
 def _sampled(plan: Plan, writer: Model, student: Model, teacher: Model, slots: list[Slot]) -> list[Transcript]:
-    render = cache(lambda model, item: model.chat.prompt_ids(plan.items[item].messages))
+    render = cache(lambda model, item: model.chat.prompt_ids(plan.items[item]))
     options: dict[str, Any] = {"max_tokens": plan.settings.max_tokens, "temperature": plan.settings.temperature}
     answers = sample(writer, [render(writer, item) for item, _ in slots], seeds=[seed for _, seed in slots], **options)
     written = []
@@ -69,7 +69,7 @@ def _given(plan: Plan, student: Model, item: int, answers: Mapping[int, Reply]) 
     if isinstance(example := plan.items[item], Transcript):
         return example
     text, truncated, _ = answers[item] if plan.method.writer == "teacher" else Reply(example.answer)
-    prompt = student.chat.prompt_ids(example.messages)
+    prompt = student.chat.prompt_ids(example)
     answer, room = student.chat.answer_ids(text, end=not (truncated and text)), student.room(prompt)
     return Transcript(prompt, answer[:room], truncated or len(answer) > room)
 

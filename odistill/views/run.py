@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.traces import Trace
+from ..llm.notes import ROW_NOTES, note_summary
 from ..methods import METHODS
 from .charts import PHASES, are_shares, charts, draw, is_number, number, phases, stroke, total
 from .frame import escape, fragment, save_page
@@ -39,10 +40,14 @@ def key_figures(run: Any) -> dict[str, str]:
     return figures
 
 
+def _note(model: dict[str, Any]) -> str | None:
+    return note_summary(ROW_NOTES if model.get("row_notes") else model.get("note"), model.get("note_turns", []))
+
+
 def _headline(run: Any) -> str:
     models = " · ".join(
         f'{escape(role)} <span class="od-{escape(role)} od-text">{escape(model.get("name"))}</span>'
-        + (" with a note" if model.get("note") else "")
+        + (" with a note" if _note(model) else "")
         for role, model in run.models.items()
         if model
     )
@@ -146,7 +151,7 @@ def _teacher_answers(answers: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _settings(run: Any) -> str:
-    notes = {f"{role}'s note": model["note"] for role, model in run.models.items() if model and model.get("note")}
+    notes = {f"{role}'s note": _note(model) for role, model in run.models.items() if model and _note(model)}
     rows = ([escape(name), shortened(value)] for name, value in (notes | run.settings).items())
     return _folded("Settings", labelled_table(["Setting", "Value"], rows, kind="od-settings"))
 
