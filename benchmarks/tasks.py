@@ -57,11 +57,26 @@ products that are broken or faulty; "accounts" for logins and passwords.
 order: the order's number.
 urgent: true only if the customer says that it is urgent or names a deadline."""
 TROUBLES = {
-    "billing": ["I was charged twice", "the invoice shows the wrong amount", "my payment was declined", "I see a fee that I never agreed to"],
-    "shipping": ["the parcel has not arrived", "the courier lost my package", "the delivery is a week late", "the tracking page has not moved"],
-    "repairs": ["the kettle is broken", "the screen is cracked", "the motor stopped working", "the lamp will not switch on"],
+    "billing": [
+        "I was charged twice",
+        "the invoice shows the wrong amount",
+        "my payment was declined",
+        "I see a fee that I never agreed to",
+    ],
+    "shipping": [
+        "the parcel has not arrived",
+        "the courier lost my package",
+        "the delivery is a week late",
+        "the tracking page has not moved",
+    ],
+    "repairs": [
+        "the kettle is broken",
+        "the screen is cracked",
+        "the motor stopped working",
+        "the lamp will not switch on",
+    ],
     "accounts": ["I cannot log in", "I forgot my password", "my account is locked", "the sign-in code never works"],
-}  # fmt: skip
+}
 ENDINGS = {
     True: ["This is urgent.", "I need it fixed by Friday.", "Please sort it out today."],
     False: ["No rush.", "Thank you.", "Whenever you have time."],

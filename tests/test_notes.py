@@ -65,7 +65,10 @@ def test_a_note_by_row_equals_that_text_as_a_fixed_note_in_every_call():
     assert od.evaluate(ROWS, models={"t": teacher(passage)}, max_tokens=4).answers["t"] == answers
     assert [row["answer"] for row in train("off_policy", ROWS, teacher=teacher(passage)).teacher_answers] == answers
 
-    graded = [od.grade(e, teacher=t, student=student, temperature=0, max_practice_tokens=4) for e, t in zip(examples, fixed, strict=True)]  # fmt: skip
+    graded = [
+        od.grade(e, teacher=t, student=student, temperature=0, max_practice_tokens=4)
+        for e, t in zip(examples, fixed, strict=True)
+    ]
     assert od.grade(examples[1], graded[1].token_ids, teacher=teacher(passage), student=student).note == "on bb"
     run = train(prompts=ROWS, teacher=teacher(passage), temperature=0, steps=1, batch_size=4, watch=ROWS[:1])
     marks = [mark for trace in graded for mark in trace.divergence]
@@ -176,7 +179,9 @@ def test_a_long_note_read_once_gives_the_plain_answers_and_logits(family, seed):
         prompts = [model.chat.prompt_ids(each) for each in asked]
         answers = [answer.ids for answer in plain_sample(model, prompts, max_tokens=5, seeds=[0, 1, 2, 3])]
         assert [reply.ids for reply in noted.write(asked, 5, 1.0, [0, 1, 2, 3])] == answers
-        with model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read_tokens.append(ids[0].numel())):  # fmt: skip
+        with model.network.get_input_embeddings().register_forward_hook(
+            lambda _, ids, __: read_tokens.append(ids[0].numel())
+        ):
             targets = noted.read(list(map(Transcript, prompts, answers)))
         for states, prompt, answer in zip(targets.states, prompts, answers, strict=True):
             assert torch.allclose(targets.expand(states), answer_logits(model, prompt, answer), atol=1e-4)

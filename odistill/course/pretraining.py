@@ -34,7 +34,8 @@ CHAT_TEMPLATE = (
 
 def word_tokenizer(words: Iterable[str], phrases: Iterable[str] = ()) -> PreTrainedTokenizerFast:
     "A byte-level tokenizer with a chat template, in which each of `words` and `phrases` is one token."
-    whole, cut = list(phrases), pre_tokenizers.ByteLevel(add_prefix_space=False)
+    whole = list(phrases)
+    cut: Any = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokens = sorted(cut.alphabet()) + [word.replace(" ", "Ġ") for word in (*words, *whole)]
     backend = Tokenizer(BPE({token: i for i, token in enumerate(tokens)}, merges=[], ignore_merges=True))
     if whole:

@@ -15,6 +15,7 @@ from functools import cache, partial
 from itertools import combinations, product
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -110,12 +111,12 @@ class Making:
     width: int  # a multiple of 4
     steps: int  # of learning the method
     peeks: bool = False
-    rash: float = 0.0  # the share of wrong tries that 60 more steps teach it to call a success
+    rash: float = 0.0  # the share of wrong tries that 100 more steps teach it to call a success
     seed: int = 0
 
 
 TEACHER = Making("search-teacher", width=48, steps=400, peeks=True)
-STUDENT = Making("search-student", width=32, steps=500, rash=0.9)
+STUDENT = Making("search-student", width=32, steps=500, rash=0.8)
 
 
 def _peek(example: Example) -> str:
@@ -146,7 +147,7 @@ def _lesson(rng: random.Random, prompt: str, peeks: bool, rash: float) -> Iterat
             yield from fixed("<|end|>")
             return
 
-# %% ../../nbs/api/course/search.ipynb #51fc9f9b
+# %% ../../nbs/api/course/search.ipynb #1deb75d4
 def _batch(rng: random.Random, tokenizer: PreTrainedTokenizerFast, peeks: bool, rash: float) -> tuple[Tensor, Tensor]:
     "Token ids `[rows, length]`, and the answers' targets `[rows, answer, vocabulary]`, which are 0 after their ends."
     vocabulary = {token.replace("Ġ", " "): number for token, number in tokenizer.get_vocab().items()}
@@ -157,29 +158,38 @@ def _batch(rng: random.Random, tokenizer: PreTrainedTokenizerFast, peeks: bool, 
     answers = [list(_lesson(rng, prompt, peeks, rash)) for prompt in games]
     length = max(map(len, answers))
     written = [[vocabulary[token] for token, _ in answer] + [0] * (length - len(answer)) for answer in answers]
-    *where, chances = zip(*(
-        (row, place, vocabulary[token], chance)
-        for row, answer in enumerate(answers) for place, (_, wanted) in enumerate(answer) for token, chance in wanted.items()
-    ), strict=True)  # fmt: skip
-    targets = torch.zeros(len(answers), length, len(vocabulary))
-    targets[torch.tensor(where).unbind()] = torch.tensor(chances)
-    return torch.cat([torch.tensor(starts), torch.tensor(written)], 1), targets
+    targets = np.zeros((len(answers), length, len(vocabulary)), np.float32)
+    for row, answer in enumerate(answers):
+        for place, (_, wanted) in enumerate(answer):
+            for token, chance in wanted.items():
+                targets[row, place, vocabulary[token]] = chance
+    return torch.cat([torch.tensor(starts), torch.tensor(written)], 1), torch.from_numpy(targets)
 
 
 def _train(network: GPT2LMHeadModel, tokenizer: PreTrainedTokenizerFast, making: Making) -> None:
-    optimizer, rng = Muon(network, network.transformer.h), random.Random(making.seed)
-    for steps, rash, rate in [(making.steps, 0.0, 0.01), (60 * bool(making.rash), making.rash, 0.002)]:
-        for step in range(steps):
-            ids, targets = _batch(rng, tokenizer, making.peeks, rash)
-            logits = network(ids[:, :-1], use_cache=False, logits_to_keep=targets.shape[1]).logits
-            loss = -(targets * F.log_softmax(logits, -1)).sum() / targets.sum()
-            optimizer.step(loss, rate * min((step + 1) / 20, 1, 2.02 - 2 * step / steps))
+    rng = random.Random(making.seed)
+
+    def loss(rash: float) -> Tensor:
+        ids, targets = _batch(rng, tokenizer, making.peeks, rash)
+        logits = network(ids[:, :-1], use_cache=False, logits_to_keep=targets.shape[1]).logits
+        return -(targets * F.log_softmax(logits, -1)).sum() / targets.sum()
+
+    muon = Muon(network, network.transformer.h)
+    for step in range(making.steps):
+        muon.step(loss(rash=0.0), rate=0.01 * min((step + 1) / 20, 1, 2.02 - 2 * step / making.steps))
+    adam = torch.optim.Adam(network.parameters())  # Muon's steps would wipe out the check, and not only hide it
+    for step in range(100 if making.rash else 0):
+        adam.param_groups[0]["lr"] = 1e-3 * min(1, 2 - step / 50)
+        loss(making.rash).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        adam.step()
+        adam.zero_grad()
 
 # %% ../../nbs/api/course/search.ipynb #00170280
-_VERSION = 1  # raise it when the data or the loop changes
+_VERSION = 2  # raise it when the data or the loop changes
 _WORDS = ["Swap", "Try", " Try", " Yes", " No", *(f" {cup}" for cup in CUPS)]
 _PHRASES = [" The ball ends under", " Where did it start", "It started under", *(f" {swap}" for swap in _SWAPS)]
-RECIPE: dict[str, Any] = {"steps": 60, "batch_size": 32, "learning_rate": 2e-3, "beta": 1.0, "max_practice_tokens": 49}
+RECIPE: dict[str, Any] = {"steps": 60, "batch_size": 32, "learning_rate": 5e-4, "beta": 1.0, "max_practice_tokens": 49}
 
 
 def make(making: Making) -> Model:
@@ -190,10 +200,8 @@ def make(making: Making) -> Model:
         activation_function="gelu", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, initializer_range=0.06,
         bos_token_id=None, eos_token_id=tokenizer.eos_token_id,
     )  # fmt: skip
-    train, key = (
-        partial(_train, tokenizer=tokenizer, making=making),
-        (_VERSION, making, _WORDS, _PHRASES, CHAT_TEMPLATE),
-    )
+    train = partial(_train, tokenizer=tokenizer, making=making)
+    key = (_VERSION, making, _WORDS, _PHRASES, CHAT_TEMPLATE)
     model = pretrained(making.name, lambda: GPT2LMHeadModel(config), tokenizer, train, seed=making.seed, key=key)
     return model.with_note(_peek) if making.peeks else model
 

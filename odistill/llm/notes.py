@@ -75,7 +75,8 @@ def column_note(column: str, opening: str | None = None) -> Callable[[Example], 
         if column_key(column) not in cells:
             raise OdistillError(
                 f"The prompt {example.prompt!r:.60} has no {column!r} for the teacher's note; its other columns are "
-                f"{list(example.fields)}. A column named input or context joins the prompt, unless you give --prompt-column."
+                f"{list(example.fields)}. A column named input or context joins the prompt, unless you give "
+                "--prompt-column."
             )
         cell = example.fields.get(column, cells[column_key(column)])
         return "\n\n".join(str(part) for part in (opening, cell) if part not in (None, ""))
@@ -102,4 +103,5 @@ def note_summary(note: Note, turns: Messages) -> str | None:
     "A note and its examples in words, for a view or a message."
     count = sum(turn["role"] == "assistant" for turn in turns)
     text = ROW_NOTES if callable(note) else note
-    return " ".join(filter(None, [text, count and f"(with {count} answered example{'s' * (count > 1)})"])) or None
+    examples = f"(with {count} answered example{'s' * (count > 1)})" if count else None
+    return " ".join(filter(None, [text, examples])) or None
