@@ -109,7 +109,7 @@ class Making:
 
     name: str
     width: int  # a multiple of 4
-    steps: int  # of learning the method
+    steps: int  # in a round of learning the method
     peeks: bool = False
     rash: float = 0.0  # the share of wrong tries that 100 more steps teach it to call a success
     seed: int = 0
@@ -172,11 +172,14 @@ def _train(network: GPT2LMHeadModel, tokenizer: PreTrainedTokenizerFast, making:
     def loss(rash: float) -> Tensor:
         ids, targets = _batch(rng, tokenizer, making.peeks, rash)
         logits = network(ids[:, :-1], use_cache=False, logits_to_keep=targets.shape[1]).logits
-        return -(targets * F.log_softmax(logits, -1)).sum() / targets.sum()
+        return F.kl_div(logits.log_softmax(-1), targets, reduction="sum") / targets.sum()
 
     muon = Muon(network, network.transformer.h)
-    for step in range(making.steps):
-        muon.step(loss(rash=0.0), rate=0.01 * min((step + 1) / 20, 1, 2.02 - 2 * step / making.steps))
+    for _ in range(4):  # the check comes suddenly, and with some seeds and processors only in a later round
+        for step in range(making.steps):
+            muon.step(loss(rash=0.0), rate=0.01 * min((step + 1) / 20, 1, 2.02 - 2 * step / making.steps))
+        if loss(rash=0.0) < 0.01:
+            break
     adam = torch.optim.Adam(network.parameters())  # Muon's steps would wipe out the check, and not only hide it
     for step in range(100 if making.rash else 0):
         adam.param_groups[0]["lr"] = 1e-3 * min(1, 2 - step / 50)
@@ -186,7 +189,7 @@ def _train(network: GPT2LMHeadModel, tokenizer: PreTrainedTokenizerFast, making:
         adam.zero_grad()
 
 # %% ../../nbs/api/course/search.ipynb #00170280
-_VERSION = 2  # raise it when the data or the loop changes
+_VERSION = 3  # raise it when the data or the loop changes
 _WORDS = ["Swap", "Try", " Try", " Yes", " No", *(f" {cup}" for cup in CUPS)]
 _PHRASES = [" The ball ends under", " Where did it start", "It started under", *(f" {swap}" for swap in _SWAPS)]
 RECIPE: dict[str, Any] = {"steps": 60, "batch_size": 32, "learning_rate": 5e-4, "beta": 1.0, "max_practice_tokens": 49}

@@ -6,12 +6,12 @@
 __all__ = ['Function', 'Cases', 'EXERCISES', 'Exercise', 'exercise', 'next_token_probability', 'disagreement', 'token_advantages',
            'advantage_loss', 'answer_loss', 'reverse_kl', 'batch_loss', 'mixture_divergence', 'price_of_dropping',
            'held_gigabytes', 'off_policy_tokens', 'gap_closed', 'group_advantages', 'useful_groups', 'recovery_loss',
-           'additions_visited', 'own_sample_gradient']
+           'additions_visited', 'own_sample_gradient', 'winner']
 
 # %% ../../nbs/api/course/solutions.ipynb #cef53697
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, TypeAlias
 
 import torch
@@ -379,3 +379,24 @@ def _shares(tokens: Tensor, size: int) -> Tensor:
 )  # fmt: skip
 def own_sample_gradient(probabilities: Tensor, tokens: Tensor) -> Tensor:
     return probabilities - _shares(tokens, len(probabilities))
+
+# %% ../../nbs/api/course/solutions.ipynb #d216d758
+def _on_policy_if(condition: bool) -> str:
+    return "on-policy" if condition else "tie"
+
+
+@exercise(
+    cases=lambda: list(product([False, True], repeat=3)),
+    mistakes={
+        "A student that can match its teacher stops slipping, and then has nothing to recover from.":
+            lambda matches, shown, way_back: _on_policy_if(way_back and not shown),
+        "If the teacher's text shows slips and recoveries, off-policy teaches the way back too.":
+            lambda matches, shown, way_back: _on_policy_if(way_back and not matches),
+        "With no way back, nothing that the student learns to do after a slip can earn a point.":
+            lambda matches, shown, way_back: _on_policy_if(not matches and not shown),
+        "One condition is not enough. On-policy wins clearly only when all three hold.":
+            lambda matches, shown, way_back: _on_policy_if(way_back or not matches or not shown),
+    },
+)  # fmt: skip
+def winner(student_can_match_teacher: bool, text_shows_recoveries: bool, way_back: bool) -> str:
+    return _on_policy_if(way_back and not student_can_match_teacher and not text_shows_recoveries)
