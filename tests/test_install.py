@@ -106,7 +106,7 @@ def test_an_install_runs_the_demo_and_has_the_lessons(route, tmp_path):
     odistill = shutil.which("odistill", path=paths["scripts"])
     printed = run(odistill, "demo", cwd=work, env=fresh | {"HF_HUB_OFFLINE": "1"})
     scores = {name: int(score) for name, score in re.findall(r"^(before|after \S+) +(\d+)%", printed, re.MULTILINE)}
-    assert min(scores["after off-policy"], scores["after on-policy"]) > scores["before"] + 10, printed
+    assert scores["after on-policy"] >= max(90, scores["after off-policy"] + 40, scores["before"] + 40), printed
     assert (work / "runs/demo/curves.png").read_bytes().startswith(b"\x89PNG")
     assert len(list(work.glob("runs/demo/*/report.html"))) == 2
 
