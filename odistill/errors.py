@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['OdistillError', 'OdistillWarning', 'warn', 'if_memory_runs_out']
 
-# %% ../nbs/api/errors.ipynb #90bc34a2
+# %% ../nbs/api/errors.ipynb #780f1ca5
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# %% ../nbs/api/errors.ipynb #9c5a8bba
+# %% ../nbs/api/errors.ipynb #4346eb4b
 class OdistillError(Exception):
     "Something odistill refuses to do. The message names the cause and the fix."
 
@@ -23,7 +24,14 @@ def warn(message: str, always: bool = False) -> None:
     "Tell the user, in a way that `warnings.filterwarnings` can silence or turn into an error."
     if always:  # Python shows a warning once for each place, unless it has no record of the place
         return warnings.warn_explicit(message, OdistillWarning, "odistill", 0)
-    warnings.warn(message, OdistillWarning, stacklevel=3)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in (
+        "odistill",
+        "contextlib",
+        "torch",
+    ):
+        frame, level = frame.f_back, level + 1  # so that the warning points at the user's own line
+    warnings.warn(message, OdistillWarning, stacklevel=level)
 
 # %% ../nbs/api/errors.ipynb #90c2980c
 @contextmanager

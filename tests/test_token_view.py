@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import random_model
 
-from odistill import OdistillError, Trace, grade
+from odistill import OdistillError, Trace, finetune, grade, load
 from odistill.views.trace import trace_html
 from odistill.views.trace_figure import trace_figure
 
@@ -84,6 +84,10 @@ def test_bad_requests_are_refused(pair, trace, tmp_path):
 @pytest.mark.slow
 def test_the_readme_picture_comes_from_the_real_models():
     saved = Trace.from_dict(json.loads((Path(__file__).parents[1] / "images/ebitda.json").read_text(encoding="utf-8")))
-    fresh = grade(saved.prompt, saved.answer, teacher=saved.teacher, student=saved.student)
-    assert fresh.tokens == saved.tokens and fresh.divergence == pytest.approx(saved.divergence, abs=0.15)
+    planted, student = [{"prompt": saved.prompt, "answer": saved.answer}], load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    misled = finetune(planted, student=student, steps=5, batch_size=1, learning_rate=1e-3, progress=False).student
+    fresh = grade(saved.prompt, teacher=load(saved.teacher).with_note(saved.note), student=misled, temperature=0)
+    assert saved.sampled and fresh.tokens == saved.tokens and fresh.worst == saved.worst
+    assert fresh.divergence == pytest.approx(saved.divergence, abs=0.3)
     assert fresh.tokens[fresh.worst - 2 : fresh.worst + 1] == [" E", "BIT", " adds"]
+    assert fresh.student_top[fresh.worst][0][0] == " adds" and fresh.teacher_top[fresh.worst][0][0] == " deduct"
