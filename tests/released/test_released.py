@@ -30,8 +30,9 @@ def breaks(old, new):
     now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new["parameters"])}
     missed = []
     for place, (name, kind, default) in enumerate(old["parameters"]):
-        at, *rest = now.pop(name, (None,))
-        missed += [name] * (rest != [kind, default] or (kind.startswith("POSITIONAL") and at != place))
+        at, new_kind, new_default = now.pop(name, (None, None, None))
+        changed = new_kind != kind or default not in (None, new_default)  # a required argument may gain a default
+        missed += [name] * (changed or (kind.startswith("POSITIONAL") and at != place))
     return missed + [name for name, (_, kind, default) in now.items() if default is None and "VAR" not in kind]
 
 
@@ -39,7 +40,9 @@ def breaks(old, new):
     "new, missed",
     [
         (lambda a, b=1, c=2, *, d=3: 0, []),
+        (lambda a=0, b=1: 0, []),
         (lambda a: 0, ["b"]),
+        (lambda a, b: 0, ["b"]),
         (lambda a, b=2: 0, ["b"]),
         (lambda a, *, b=1: 0, ["b"]),
         (lambda a, c=2, b=1: 0, ["b"]),
