@@ -16,7 +16,7 @@ from ..stopping import stop_if_pressed
 from ..train.calls import off_policy, on_policy
 from ..views.comparison import compare_runs
 
-# %% ../../nbs/api/apps/demo.ipynb #a9b93dd0
+# %% ../../nbs/api/apps/demo.ipynb #d53f1a65
 def demo(out: str | Path = "runs/demo") -> Evaluation:
     "Distil the tiny student by both paths, print held-out scores, and save the runs and a plot in `out`."
     out = Path(out).expanduser()
@@ -24,7 +24,7 @@ def demo(out: str | Path = "runs/demo") -> Evaluation:
         out.mkdir(parents=True, exist_ok=True)
     teacher, student = search.teacher(), search.student()
     train, validation, test = search.prompts(1920), search.prompts(64, seed=1), search.prompts(200, seed=7)
-    game = next(game for game in test if not search.score(game, student.ask(game)))
+    game = next(game for game in reversed(test) if not search.score(game, student.ask(game)))
     print("The task is to find the cup under which a ball started. The teacher sees it at a glance. The student has")
     print(f"to try a cup and check, and we made it rash: it says Yes to wrong cups.\n\n{game}")
     print(f"  teacher: {teacher.ask(game)}\n  student: {student.ask(game)}\n")
