@@ -57,14 +57,13 @@ website:
       - section: Reference
         contents:
           - api/index.ipynb
-          - api/train/loop.ipynb
           - section: top
             contents: [{ auto: ["api/*.ipynb", "!api/index.ipynb"] }]
           - { section: data, contents: api/data/*.ipynb }
           - { section: llm, contents: api/llm/*.ipynb }
           - { section: engine/fast, contents: api/engine/fast/*.ipynb }
           - { section: engine, contents: api/engine/*.ipynb }
-          - { section: train, contents: [{ auto: ["api/train/*.ipynb", "!api/train/loop.ipynb"] }] }
+          - { section: train, contents: api/train/*.ipynb }
           - { section: measure, contents: api/measure/*.ipynb }
           - { section: views, contents: api/views/*.ipynb }
           - { section: course, contents: api/course/*.ipynb }

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Item', 'Team']
 
-# %% ../../nbs/api/train/processes.ipynb #549b320d
+# %% ../../nbs/api/train/processes.ipynb #55ade0d1
+import atexit
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from accelerate.utils import gather_object, reduce
 
 from ..errors import OdistillError
 
-# %% ../../nbs/api/train/processes.ipynb #97b3a910
+# %% ../../nbs/api/train/processes.ipynb #14a048d4
 Item = TypeVar("Item")
 
 
@@ -26,7 +27,10 @@ class Team:
     def __init__(self) -> None:
         self.rank, self.size, self.device = 0, 1, torch.device("cpu")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # accelerate's state lasts for good, so a notebook never starts it
+            started = torch.distributed.is_initialized()
             state = PartialState(cpu=not torch.cuda.is_available())
+            if not started:  # a group whose threads outlive Python can abort a process that has finished its work
+                atexit.register(state.destroy_process_group)
             self.rank, self.size, self.device = state.process_index, state.num_processes, state.device
         self.leads = self.rank == 0
 
