@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# %% ../nbs/api/errors.ipynb #4346eb4b
+# %% ../nbs/api/errors.ipynb #2f3ec90d
 class OdistillError(Exception):
     "Something odistill refuses to do. The message names the cause and the fix."
 
@@ -24,12 +24,8 @@ def warn(message: str, always: bool = False) -> None:
     "Tell the user, in a way that `warnings.filterwarnings` can silence or turn into an error."
     if always:  # Python shows a warning once for each place, unless it has no record of the place
         return warnings.warn_explicit(message, OdistillWarning, "odistill", 0)
-    frame, level = sys._getframe(), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in (
-        "odistill",
-        "contextlib",
-        "torch",
-    ):
+    frame, level, ours = sys._getframe(), 1, ("odistill", "contextlib", "torch")  # the last two wrap our functions
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ours:
         frame, level = frame.f_back, level + 1  # so that the warning points at the user's own line
     warnings.warn(message, OdistillWarning, stacklevel=level)
 

@@ -88,6 +88,6 @@ def test_the_readme_picture_comes_from_the_real_models():
     misled = finetune(planted, student=student, steps=5, batch_size=1, learning_rate=1e-3, progress=False).student
     fresh = grade(saved.prompt, teacher=load(saved.teacher).with_note(saved.note), student=misled, temperature=0)
     assert saved.sampled and fresh.tokens == saved.tokens and fresh.worst == saved.worst
-    assert fresh.divergence == pytest.approx(saved.divergence, abs=0.3)
+    assert fresh.divergence == pytest.approx(saved.divergence, abs=0.15)
     assert fresh.tokens[fresh.worst - 2 : fresh.worst + 1] == [" E", "BIT", " adds"]
     assert fresh.student_top[fresh.worst][0][0] == " adds" and fresh.teacher_top[fresh.worst][0][0] == " deduct"
