@@ -91,3 +91,9 @@ def test_a_saved_student_answers_alike_in_plain_transformers(tmp_path):
     ids = AutoModelForCausalLM.from_pretrained(tmp_path / "model").generate(**inputs, max_new_tokens=49)
     assert ids[0, inputs["input_ids"].shape[1] :].tolist() == student.chat.answer_ids(student.ask(GAME))
     assert student.chat.text(student.chat.answer_ids("wörld 🙂\n\t日本語 ")) == "wörld 🙂\n\t日本語 "
+
+
+def test_the_recipe_is_settings_for_on_policy():
+    settings = search.RECIPE | {"steps": 1}
+    run = od.on_policy(search.prompts(32), teacher=search.teacher(), student=search.student(), **settings)
+    assert "steps" in search.RECIPE and {name: run.settings[name] for name in settings} == settings

@@ -16,7 +16,7 @@ from ..stopping import stop_if_pressed
 from ..train.calls import off_policy, on_policy
 from ..views.comparison import compare_runs
 
-# %% ../../nbs/api/apps/demo.ipynb #d53f1a65
+# %% ../../nbs/api/apps/demo.ipynb #a0cf07d5
 def demo(out: str | Path = "runs/demo") -> Evaluation:
     "Distil the tiny student by both paths, print held-out scores, and save the runs and a plot in `out`."
     out = Path(out).expanduser()
@@ -30,12 +30,13 @@ def demo(out: str | Path = "runs/demo") -> Evaluation:
     print(f"  teacher: {teacher.ask(game)}\n  student: {student.ask(game)}\n")
 
     common: dict[str, Any] = dict(teacher=teacher, student=student, validation=validation, score=search.score)
-    common |= dict(steps=60, batch_size=32, learning_rate=5e-4, watch=[game], overwrite=True)
+    common |= dict(watch=[game], overwrite=True)
+    same = {name: search.RECIPE[name] for name in ("steps", "batch_size", "learning_rate")}
     print("Off-policy: the teacher writes answers, and the student is fine-tuned on them.")
-    off = off_policy(train, max_answer_tokens=49, out=out / "tiny-off-policy", **common)
+    off = off_policy(train, max_answer_tokens=49, out=out / "tiny-off-policy", **common, **same)
     stop_if_pressed()
     print("\nOn-policy: the student writes answers, and the teacher grades every token.")
-    on = on_policy(train, max_practice_tokens=49, out=out / "tiny-on-policy", **common)
+    on = on_policy(train, out=out / "tiny-on-policy", **common, **search.RECIPE)
     stop_if_pressed()
 
     models = {"teacher": teacher, "before": student, "after off-policy": off.student, "after on-policy": on.student}
