@@ -91,6 +91,7 @@ def test_a_source_notebook_is_short_cells_among_prose(module):
     lines = [len(cell.source.splitlines()) for cell in cells if re.match(r"#\| exports?\n", cell.source)][1:]
     words = sum(len(cell.source.split()) for cell in cells if cell.cell_type == "markdown")
     assert max(lines) < 60 and words >= 0.8 * sum(lines)
+    assert not cells[-1].source.startswith("#| exports"), "nbdev cannot build a page that ends with shown source"
 
 
 @pytest.mark.parametrize("method", METHODS)
