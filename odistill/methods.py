@@ -41,7 +41,7 @@ class Method:
         "The setting that limits an answer's length."
         return "max_practice_tokens" if self.writer == "student" else "max_answer_tokens"
 
-# %% ../nbs/api/methods.ipynb #4d410931
+# %% ../nbs/api/methods.ipynb #5c106da8
 _DECLARED = [
     Method(
         "on_policy", "On-policy distillation", "The student writes, and the teacher grades every token.",
@@ -51,12 +51,12 @@ _DECLARED = [
     Method(
         "off_policy", "Off-policy distillation", "The teacher writes, and the student is fine-tuned on the text.",
         writer="teacher", loss="cross-entropy", rates=(2e-5, 2e-3),
-        settings=("max_answer_tokens", "teacher_temperature"),
+        settings=("max_answer_tokens", "teacher_temperature", "keep_reasoning"),
     ),
     Method(
         "finetune", "Fine-tuning", "Train on your own answers or documents.",
         writer="you", loss="cross-entropy", rates=(2e-5, 3e-3),
-        settings=("documents", "max_answer_tokens"),
+        settings=("documents", "max_answer_tokens", "keep_reasoning"),
     ),
     Method(
         "reinforce", "Reinforcement learning", "The RL baseline: one score for each answer, and no teacher.",

@@ -49,7 +49,7 @@ class Setting(NamedTuple):
     def hint(self) -> str:
         return self.meaning.partition(". ")[0].removesuffix(".").replace("`", "")
 
-# %% ../nbs/api/settings.ipynb #45cf9952
+# %% ../nbs/api/settings.ipynb #73d1d2dd
 _LIMITS = (16, 24, 32, 48, 64, 128, 256, 512, 1000, 2000, 4000)
 
 
@@ -78,11 +78,14 @@ class Own(TypedDict, total=False):
         "student's tokens. A cut answer gets no end token. Your own answers are not cut to it.", _LIMITS)]
     teacher_temperature: Annotated[float, Setting(0.0, _TEMPERATURE,
         "Of the teacher's sampling; 0 takes its likeliest answer.", (0.0, 0.5, 0.7, 1.0))]
+    keep_reasoning: Annotated[bool, Setting(True, _FLAG,
+        "Train on the reasoning that comes with an answer. It is rewritten in the student's own format, and left out "
+        "if the student's thinking is switched off.")]
     documents: Annotated[bool, Setting(False, _FLAG,
         "Train on every token of plain texts, with no chat format. Long ones go in rows of up to 1,024 tokens.")]
 # fmt: on
 
-# %% ../nbs/api/settings.ipynb #bb5f3029
+# %% ../nbs/api/settings.ipynb #1f8e1f82
 # fmt: off
 class Learning(TypedDict, total=False):
     epochs: Annotated[float | None, Setting(None, (*_POSITIVE, None),
@@ -99,7 +102,8 @@ class Learning(TypedDict, total=False):
         "rank. A student with an adapter of this rank continues a copy of it; any other rank merges it into a "
         "private copy first.", ("auto", 4, 8, 16, 32, 64, None))]
     seed: Annotated[int, Setting(0, (lambda v: _is(Integral, v) and 0 <= v < 2**63, "a whole number, 0 or more"),
-        "Of all randomness. It decides the order of prompts, the adapter's start and each sampled answer.")]
+        "Of all randomness. It decides the order of prompts, the adapter's start and each sampled answer. It fixes "
+        "a run only on a CPU: a GPU adds in no fixed order.")]
 
 
 class Fitting(TypedDict, total=False):
@@ -111,7 +115,7 @@ class Fitting(TypedDict, total=False):
         "Keep far fewer activations, for one more forward pass of the student.", kept="for the record")]
 # fmt: on
 
-# %% ../nbs/api/settings.ipynb #e26621c5
+# %% ../nbs/api/settings.ipynb #3f96f6f7
 _Prompts: TypeAlias = str | Path | Iterable[Any]
 _FOLDER: Rule = (lambda v: isinstance(v, str | PathLike) and v != "", "a folder", None)
 _HELD_OUT: Rule = (lambda v: not isinstance(v, Real) or 0 < float(v) < 1, "prompts, or a share between 0 and 1")
@@ -123,8 +127,8 @@ class Watching(TypedDict, total=False):
         "Held-out prompts, or a share such as 0.2 to split off. The split is seeded, and keeps prompts that differ "
         "only in case or spacing on one side.", (None, 0.05, 0.1, 0.2), kept="no")]
     score: Annotated[str | Callable[..., float] | None, Setting(None, _ANY,
-        "`exact`, `contains`, `f1` or a function `(example, text)`. It scores the student's greedy answers in "
-        "validation, and is the reward of `reinforce`. By default the reference answers choose it; with none, "
+        "`exact`, `contains`, `f1`, `number` or a function `(example, text)`. It scores the student's greedy answers "
+        "in validation, and is the reward of `reinforce`. By default the reference answers choose it; with none, "
         "validation measures the method's own loss.", kept="no")]
     validate_every: Annotated[int | Auto, Setting("auto", (*_COUNT, "auto"),
         "Steps between validations. `auto` is a quarter of the run. The first is before training, and the last at "

@@ -1,7 +1,10 @@
 """Small random models of real families, and programs that only some machines have."""
 
 import os
+import re
 import shutil
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +34,36 @@ def byte_tokenizer(template=TEMPLATE, reverse=False, eos="<|end|>"):
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(special)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, pad_token=eos, chat_template=template)
+
+
+def real_templates():
+    """The chat templates of real models, by name, from the installed TRL."""
+    folder = Path(find_spec("trl").origin).parent / "chat_templates"
+    return {file.stem: file.read_text(encoding="utf-8") for file in sorted(folder.glob("*.jinja"))}
+
+
+_MARKS = r"<[|｜][\w▁]+[|｜]>|<\|\w+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>"
+
+
+def tokenizer_for(jinja, eos="<|end_of_text|>", pieces=False):
+    """A token for each of a template's marks, special except for `<think>`, and one for each byte.
+
+    With `pieces`, a space is added before the text, as SentencePiece does."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    if pieces:
+        tokens = ["▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+        backend = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, [], byte_fallback=True))
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        backend.decoder = decoders.Sequence(steps)
+    else:
+        backend = Tokenizer(models.BPE({c: at for at, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", eos, *sorted(set(re.findall(_MARKS, jinja)))])
+    backend.add_tokens(["<think>", "</think>"] if "think>" in jinja else [])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token=eos, chat_template=jinja)
 
 
 def random_model(family="llama", seed=0, tokenizer=None, **config):

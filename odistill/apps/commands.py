@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Flags', 'main']
 
-# %% ../../nbs/api/apps/commands.ipynb #1362c41f
+# %% ../../nbs/api/apps/commands.ipynb #9d2fe185
 import io
 import math
 import os
@@ -26,16 +26,16 @@ from tqdm import tqdm
 
 import odistill as od
 from .flags import parse
-from ..data.examples import Example, read_prompts
-from ..errors import OdistillError
+from ..data.examples import Example, read_documents, read_examples, read_prompts
+from ..errors import OdistillError, printable
 from ..llm.notes import Note, column_note, names_a_file, read_note
 from ..methods import METHODS
 from ..settings import make_settings
 from ..stopping import die_by, listening, pressed
 
-# %% ../../nbs/api/apps/commands.ipynb #fd426bda
+# %% ../../nbs/api/apps/commands.ipynb #bb5a8561
 Flags = dict[str, Any]
-_COLUMNS = ("prompt_column", "answer_column")
+_COLUMNS = ("prompt_column", "answer_column", "encoding", "apart")  # how a file of prompts is read
 _NOTES = ("teacher_note", "teacher_note_file", "teacher_note_column", "teacher_examples")
 _LOADING = (*_NOTES, "teacher_revision", "teacher_device", "student_revision", "device", "dtype", "chat_options")
 
@@ -46,7 +46,7 @@ def _take(flags: Flags, *names: str) -> Flags:
 
 def _prompts(source: str, columns: Flags, held_out: bool = False, answers: bool = False) -> list[Example]:
     if source != "tiny":
-        return read_prompts(source, **columns)
+        return read_examples(source, **columns)
     questions = od.tiny.prompts(200, seed=1) if held_out else od.tiny.prompts(2000)
     return read_prompts(
         [{"prompt": text, "answer": od.tiny.answer(text)} for text in questions] if answers else questions
@@ -67,20 +67,26 @@ def _read_inputs(flags: Flags, held_out: bool = False, answers: bool = False) ->
     "Take the prompts out of `flags`, and turn the words for validation and score into objects."
     source, columns = flags.pop("prompts", None), _take(flags, *_COLUMNS)
     if flags.get("documents"):
+        encoding = columns.pop("encoding", None)
         if columns:
             raise OdistillError("Documents come from a text file or a column named 'text'. Leave out the column flags.")
-        return source
+        if isinstance(flags.get("validation"), str):
+            flags["validation"] = read_documents(flags["validation"], encoding)
+        return source and read_documents(source, encoding)
     if "score" in flags or source == "tiny":
         flags["score"] = _score(flags.get("score", "tiny"))
     if isinstance(flags.get("validation"), str):
         flags["validation"] = _prompts(flags["validation"], columns, held_out=True)
     if len(flags.get("watch", [])) == 1:
-        flags["watch"] = flags["watch"][0]  # may name a file
+        watch, encoding = flags["watch"][0], columns.get("encoding")  # it may name a file
+        flags["watch"] = read_prompts(watch, encoding=encoding) if encoding and os.path.isfile(watch) else watch
     return source and _prompts(source, columns, held_out, answers)
 
-# %% ../../nbs/api/apps/commands.ipynb #96533890
+# %% ../../nbs/api/apps/commands.ipynb #f7b258ef
 def _loading(flags: Flags) -> Flags:
     "Take what concerns the models out of `flags`. The column flags stay, since the prompts need them too."
+    if "teacher_note_column" in flags and "prompts" in flags:
+        flags["apart"] = flags["teacher_note_column"]
     return _take(flags, *_LOADING) | {name: flags[name] for name in _COLUMNS if name in flags}
 
 
@@ -90,12 +96,12 @@ def _note(how: Flags) -> tuple[Note, list[Example] | None]:
         raise OdistillError(
             f"--teacher-note takes the note's text, and {text} looks like a file. Use --teacher-note-file."
         )
-    text, examples = read_note(file) if file is not None else text, None
+    text, examples = read_note(file, how.get("encoding")) if file is not None else text, None
     if source is not None:
         try:
-            examples = read_prompts(source, **{name: how[name] for name in _COLUMNS if name in how})
+            examples = read_examples(source, **{name: how[name] for name in _COLUMNS if name in how})
         except OdistillError:  # their columns need not be those of the prompts
-            examples = read_prompts(source)
+            examples = read_prompts(source, encoding=how.get("encoding"))
     if column is None:
         return text, examples
     return column_note("answer" if column == how.get("answer_column") else column, text), examples
@@ -154,13 +160,13 @@ def _out(method: str, flags: Flags) -> Iterator[str]:
             with suppress(OSError):
                 folder.rmdir()  # only if it is empty
 
-# %% ../../nbs/api/apps/commands.ipynb #609d6e4a
+# %% ../../nbs/api/apps/commands.ipynb #fc86571b
 def _train(method: str, flags: Flags) -> int:
     how, names = _loading(flags), _take(flags, "teacher", "student")
     given = make_settings(method, **{name: flags[name] for name in flags if name not in ("prompts", *_COLUMNS)})
     from odistill.train.inputs import refuse_deleting
 
-    refuse_deleting(given, flags["prompts"], flags.get("validation"), *map(how.get, _NOTES))
+    refuse_deleting(given, flags["prompts"], flags.get("validation"), *flags.get("watch", []), *map(how.get, _NOTES))
     prompts, models = _read_inputs(flags, answers=METHODS[method].writer == "you"), _models(names, how)
     with listening(), _out(method, flags) as again:
         run = getattr(od, method)(prompts, **models, **flags)
@@ -175,7 +181,7 @@ def _train(method: str, flags: Flags) -> int:
     print(f"  {_shell('export', flags['out'], 'my-model')}")
     return 0
 
-# %% ../../nbs/api/apps/commands.ipynb #2dad607c
+# %% ../../nbs/api/apps/commands.ipynb #8f440ae0
 def _show(result: Any, html: str | None = None) -> None:
     print(result)
     if html:
@@ -185,6 +191,7 @@ def _show(result: Any, html: str | None = None) -> None:
 
 def _grade(flags: Flags) -> None:
     page, models = _take(flags, "html"), _models(flags, _loading(flags))
+    flags.pop("encoding", None)
     _show(od.grade(**models, **flags), **page)
 
 
@@ -240,7 +247,7 @@ def _lessons(flags: Flags) -> int:
     print(f"To start: {_shell('lessons', folder, '--open')}")
     return 0
 
-# %% ../../nbs/api/apps/commands.ipynb #edc6cab4
+# %% ../../nbs/api/apps/commands.ipynb #98109233
 _COMMANDS = {
     "demo": _demo,
     "lessons": _lessons,
@@ -260,7 +267,8 @@ def _as_flags(message: object) -> str:
     "The library's advice, in the spelling of the command line."
     switches = r"\b(resume|overwrite|documents|probe|activation_checkpointing)=True"
     text = re.sub(switches, lambda found: "--" + found[1].replace("_", "-"), str(message))
-    return re.sub(r"\b(Give|as|change|another) out\b", r"\1 --out", text)
+    text = text.replace("keep_reasoning=False", "--no-keep-reasoning")
+    return printable(re.sub(r"\b(Give|as|change|another) out\b", r"\1 --out", text))
 
 
 def _tell(message: object) -> None:

@@ -31,10 +31,10 @@ def _json_object(text: str) -> dict[str, Any]:
     except (ValueError, TypeError):
         raise argparse.ArgumentTypeError("""give a JSON object, such as '{"enable_thinking": false}'""") from None
 
-# %% ../../nbs/api/apps/flags.ipynb #79d99061
+# %% ../../nbs/api/apps/flags.ipynb #724e76d6
 _TEXT: dict[str, dict[str, Any]] = {  # the flags whose words are never numbers
     "out": {"metavar": "FOLDER", "help": "The run's folder (default: a new one under runs/)"},
-    "score": {"metavar": "NAME", "help": "exact, contains, f1, tiny, or your own function as FILE.py:NAME"},
+    "score": {"metavar": "NAME", "help": "exact, contains, f1, number, tiny, or your own function as FILE.py:NAME"},
     "watch": {"metavar": "PROMPT", "action": "extend", "nargs": "+"},
 }
 
@@ -56,14 +56,17 @@ def _add_settings(parser: argparse.ArgumentParser, *methods: Method) -> None:
         hidden = {} if name in taken else {"help": argparse.SUPPRESS}
         _add_setting(path if name in own else common, name, taken.get(name), **hidden)
 
-# %% ../../nbs/api/apps/flags.ipynb #f932d4c6
+# %% ../../nbs/api/apps/flags.ipynb #d7d27c0a
 _ROLES = ("teacher", "student")
 
 
 def _add_prompts(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("prompts", help="a file, a hub data set, sample:payments, or tiny", **options)
     parser.add_argument("--prompt-column", metavar="NAME", help="if its name is not a usual one")
-    parser.add_argument("--answer-column", metavar="NAME", help="the column of reference answers")
+    parser.add_argument(
+        "--answer-column", metavar="NAME", help="the column of reference answers, or a path such as a.b"
+    )
+    parser.add_argument("--encoding", metavar="NAME", help="of the files that are not Unicode, such as shift_jis")
 
 
 def _add_models(
@@ -86,7 +89,7 @@ def _add_models(
     group.add_argument("--chat-options", metavar="JSON", type=_json_object, help="for the chat templates")
     return group
 
-# %% ../../nbs/api/apps/flags.ipynb #f55c2de4
+# %% ../../nbs/api/apps/flags.ipynb #35800c48
 _PAIR = "--teacher MODEL --student MODEL [options]"
 
 
@@ -112,7 +115,7 @@ def _add_measuring(command: Callable[..., argparse.ArgumentParser]) -> None:
     grade.add_argument("prompt", help="the question itself")
     grade.add_argument("answer", nargs="?", help="(default: the student writes one)")
     grade.add_argument("--answer", metavar="TEXT", help="the same, as a flag")
-    _add_models(grade)
+    _add_models(grade).add_argument("--encoding", metavar="NAME", help="of a note's file that is not Unicode")
     for name in ("beta", "max_practice_tokens", "temperature", "seed"):
         _add_setting(grade, name)
 

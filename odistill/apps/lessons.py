@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shipped_lessons', 'copy_lessons', 'sign_lessons', 'open_lessons']
 
-# %% ../../nbs/api/apps/lessons.ipynb #81947e39
+# %% ../../nbs/api/apps/lessons.ipynb #4b986a00
 import os
 import signal
 import subprocess
@@ -19,6 +19,7 @@ import nbformat
 from jupyter_core.paths import jupyter_data_dir
 from nbformat.sign import NotebookNotary
 
+from ..data.files import move
 from ..errors import OdistillError, warn
 
 # %% ../../nbs/api/apps/lessons.ipynb #a40f6a11
@@ -30,7 +31,7 @@ def shipped_lessons() -> list[Path]:
             return lessons
     raise OdistillError("This copy of odistill came without its lessons. Install it again from a checkout or a wheel.")
 
-# %% ../../nbs/api/apps/lessons.ipynb #784a7172
+# %% ../../nbs/api/apps/lessons.ipynb #1b9d0ef6
 def copy_lessons(folder: str | Path) -> dict[str, str]:
     "Copy the lessons that `folder` lacks. Says of each whether it is `new`, `unchanged` or `edited`."
     folder, states = Path(folder).expanduser(), {}
@@ -43,7 +44,7 @@ def copy_lessons(folder: str | Path) -> dict[str, str]:
                 continue
             partial = copy.with_name(f".{copy.name}.partial")  # half a file would pass for an edit
             partial.write_bytes(content)
-            partial.replace(copy)
+            move(partial, copy)
             states[lesson.name] = "new"
     except OSError as error:
         raise OdistillError(f"Cannot copy the lessons to {folder}: {error.strerror}. Name another folder.") from error

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHAT_TEMPLATE', 'word_tokenizer', 'Muon', 'pretrained']
 
-# %% ../../nbs/api/course/pretraining.ipynb #5002398d
+# %% ../../nbs/api/course/pretraining.ipynb #f3135711
 import hashlib
 import os
 import sys
@@ -22,6 +22,7 @@ from tokenizers.models import BPE
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
+from ..data.files import move
 from ..errors import warn
 from ..llm.models import Model, load
 
@@ -78,7 +79,7 @@ class Muon:
             weight.data.sub_(_even_out(weight.grad.lerp(momentum, 0.9)), alpha=2 * rate)
         self.network.zero_grad()
 
-# %% ../../nbs/api/course/pretraining.ipynb #bb53b809
+# %% ../../nbs/api/course/pretraining.ipynb #c9c07809
 def _cache_file(key: Any) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "odistill"
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
@@ -106,7 +107,7 @@ def _fill(network: Any, name: str, train: Callable[[Any], None], file: Path) -> 
             train(network)
             trained, weights = True, to_bytes(network.base_model.state_dict())
             file.with_suffix(".part").write_bytes(hashlib.sha256(weights).digest() + weights)
-            file.with_suffix(".part").replace(file)
+            move(file.with_suffix(".part"), file)
     except OSError as error:
         warn(f"{name} cannot be cached ({error}). Set ODISTILL_CACHE to a folder that you can write to.")
         if not trained:

@@ -53,7 +53,7 @@ def header_in(out: Path) -> dict[str, Any] | None:
             raise OdistillError(f"{out} holds something that is not a run. Give a new or empty folder as out.")
     return None
 
-# %% ../../nbs/api/data/run_files.ipynb #3f7ba401
+# %% ../../nbs/api/data/run_files.ipynb #865289f2
 def digest(value: Any) -> str:
     "A short name for anything that JSON can hold."
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
@@ -62,7 +62,7 @@ def digest(value: Any) -> str:
 def examples_digest(examples: Sequence[Example | str]) -> str:
     "A short name for examples or documents."
     return digest(
-        [f"Example(messages={e.messages!r}, answer={e.answer!r})" if type(e) is Example else e for e in examples]
+        [f"Example(messages={e.messages!r}, answer={e.full_answer!r})" if type(e) is Example else e for e in examples]
     )
 
 # %% ../../nbs/api/data/run_files.ipynb #aae24922

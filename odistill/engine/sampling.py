@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Seed', 'pick', 'Answer', 'plain_sample', 'sample', 'Reply', 'reply']
 
-# %% ../../nbs/api/engine/sampling.ipynb #4249d80c
+# %% ../../nbs/api/engine/sampling.ipynb #8fa74686
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ..data.examples import Conversation
+from ..data.reasoning import split_reasoning
 from .fast import memory
 from .fast.halves import Halves, borrowed, halves_of, opened
 from .fast.layers import for_writing
@@ -173,13 +174,19 @@ def sample(
                 _write_unpacked(model, drafts[part], temperature)
     return [draft.answer for draft in drafts]
 
-# %% ../../nbs/api/engine/sampling.ipynb #71da79e9
+# %% ../../nbs/api/engine/sampling.ipynb #d49b7203
 class Reply(NamedTuple):
     "An answer as text. One that came from a function has no ids."
 
     text: str
     truncated: bool = False
     ids: list[int] | None = None
+    reasoning: str | None = None  # `text` may hold it too
+
+    def split(self) -> tuple[str | None, str]:
+        "The reasoning, and the answer alone."
+        inline, answer = split_reasoning(self.text, self.truncated)
+        return self.reasoning or inline, answer
 
 
 def reply(
@@ -194,4 +201,6 @@ def reply(
     prompts = [model.chat.prompt_ids(messages) for messages in conversations]
     seeds = seed if isinstance(seed, list) else [(seed, index) for index in range(len(prompts))]
     answers = sample(model, prompts, max_tokens=max_tokens, temperature=temperature, seeds=seeds, opening=opening)
-    return [Reply(model.chat.text(answer.ids), answer.truncated, answer.ids) for answer in answers]
+    return [
+        Reply(model.chat.text(each.ids), each.truncated, each.ids, model.chat.split(each.ids)[0]) for each in answers
+    ]

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Teacher', 'FunctionTeacher', 'ModelTeacher', 'as_teacher']
 
-# %% ../../nbs/api/engine/teachers.ipynb #57ca5677
-import copy
+# %% ../../nbs/api/engine/teachers.ipynb #ebf20038
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -60,7 +59,7 @@ class Teacher:
         "Both, loaded and ready to work together. They read their prompts on the student's date."
         return self, student.load()
 
-# %% ../../nbs/api/engine/teachers.ipynb #c536a632
+# %% ../../nbs/api/engine/teachers.ipynb #98f00d75
 @dataclass
 class FunctionTeacher(Teacher):
     "A function from messages to text."
@@ -78,7 +77,8 @@ class FunctionTeacher(Teacher):
         return [self._ask(as_messages(conversation)) for conversation in conversations]
 
     def _ask(self, messages: Messages) -> Reply:
-        if not isinstance(text := self.function(copy.deepcopy(messages)), str):
+        turns = [{key: turn[key] for key in ("role", "content")} for turn in messages]  # as a chat service takes them
+        if not isinstance(text := self.function(turns), str):
             raise OdistillError(
                 f"The function {self.name!r} returned {text!r:.60} for {messages[-1]['content']!r:.60}. "
                 "Return a string, the answer's text."

@@ -6,15 +6,17 @@
 __all__ = ['Note', 'ROW_NOTES', 'note_for', 'names_a_file', 'checked_note', 'read_note', 'column_note', 'example_turns',
            'note_summary']
 
-# %% ../../nbs/api/llm/notes.ipynb #89a9d14e
+# %% ../../nbs/api/llm/notes.ipynb #ad24ee1e
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..data.examples import Example, Messages, Prompts, is_answer_column, read_prompts
-from ..data.formats import column_key, decode
+from ..data.columns import is_answer_column
+from ..data.decoding import decode
+from ..data.examples import Example, Messages, Prompts, read_prompts
+from ..data.sheets import column_key
 from ..errors import OdistillError, warn
 
 # %% ../../nbs/api/llm/notes.ipynb #6eb9057d
@@ -38,7 +40,7 @@ def note_for(note: Note, example: Example) -> str | None:
         raise OdistillError(f"The note for {example.prompt!r:.60} is {text!r:.60}. Return text, or None for no note.")
     return text or None
 
-# %% ../../nbs/api/llm/notes.ipynb #a1c46cd3
+# %% ../../nbs/api/llm/notes.ipynb #158083a7
 def names_a_file(text: str) -> bool:
     "Whether `text` is more likely the name of a note's file than a note."
     typical = re.fullmatch(r"\S+\.(md|markdown|txt|text|rst|json|ya?ml|csv|pdf|docx?)", text.strip(), re.IGNORECASE)
@@ -55,17 +57,17 @@ def checked_note(note: Any) -> Note:
     return note if callable(note) else note or None
 
 
-def read_note(file: str) -> str:
+def read_note(file: str, encoding: str | None = None) -> str:
     "The note that a text file holds."
     try:
-        text = decode(Path(file).expanduser()).strip()
+        text = decode(Path(file).expanduser(), encoding).strip()
     except OSError as error:
         raise OdistillError(f"Cannot read the note in {file} ({error.strerror}). Give a text file.") from None
     if not text:
         raise OdistillError(f"{file} is empty. Write the note in it, or leave it out.")
     return text
 
-# %% ../../nbs/api/llm/notes.ipynb #6358c59c
+# %% ../../nbs/api/llm/notes.ipynb #ae29ca96
 def column_note(column: str, opening: str | None = None) -> Callable[[Example], str]:
     "The note that each row holds in `column`, after `opening` if there is one."
 
@@ -75,15 +77,14 @@ def column_note(column: str, opening: str | None = None) -> Callable[[Example], 
         if column_key(column) not in cells:
             raise OdistillError(
                 f"The prompt {example.prompt!r:.60} has no {column!r} for the teacher's note; its other columns are "
-                f"{list(example.fields)}. A column named input or context joins the prompt, unless you give "
-                "--prompt-column."
+                f"{list(example.fields)}. Check the column's name."
             )
         cell = example.fields.get(column, cells[column_key(column)])
         return "\n\n".join(str(part) for part in (opening, cell) if part not in (None, ""))
 
     return note
 
-# %% ../../nbs/api/llm/notes.ipynb #060705a4
+# %% ../../nbs/api/llm/notes.ipynb #f873dcf3
 def example_turns(examples: Prompts | None) -> Messages:
     "Answered prompts, as the turns of one conversation."
     rows = [] if examples is None or (isinstance(examples, list | tuple) and not examples) else read_prompts(examples)
@@ -92,7 +93,7 @@ def example_turns(examples: Prompts | None) -> Messages:
         if not (row.answer or "").strip():
             raise OdistillError(f"Example {number} of the note, {row.prompt!r:.60}, has no answer. Give each one.")
         turns += [turn for turn in row.messages if turn["role"] != "system"]
-        turns.append({"role": "assistant", "content": str(row.answer)})
+        turns.append({"role": "assistant", "content": str(row.full_answer)})
     return turns
 
 

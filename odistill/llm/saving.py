@@ -52,7 +52,7 @@ def write_model(model: "Model", folder: Path, dtype: torch.dtype, adapter: bool)
         suppress_tokens=list(padding) or None,
     ).save_pretrained(folder)
 
-# %% ../../nbs/api/llm/saving.ipynb #20ba75bb
+# %% ../../nbs/api/llm/saving.ipynb #a4df5c45
 _MARKER = ".odistill"  # an empty file, in the folders that may be saved to again
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 
@@ -71,7 +71,7 @@ def save_model(model: "Model", folder: Path, dtype: torch.dtype) -> Path:
                 files.remove(leftover)
             with TemporaryDirectory(".partial", dir=folder) as draft:
                 model.write(Path(draft), dtype)
-                written = {file.replace(folder / file.name) for file in list(Path(draft).iterdir())}
+                written = {files.move(file, folder / file.name) for file in list(Path(draft).iterdir())}
             for stale in {file for pattern in _WEIGHTS for file in folder.glob(pattern)} - written:
-                stale.unlink()
+                files.remove(stale)
     return folder

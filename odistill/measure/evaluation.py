@@ -141,12 +141,12 @@ def _comparable(teacher: Outline, model: Outline, name: str) -> tuple[Model | No
     grader, student = pair(teacher, model)
     return grader, ModelTeacher(describe(student))
 
-# %% ../../nbs/api/measure/evaluation.ipynb #b201c56e
+# %% ../../nbs/api/measure/evaluation.ipynb #584225b8
 def evaluate(
     prompts: Prompts,  # Held-out questions, with reference answers if you have them
     *,
     models: Mapping[str, Candidate],  # By name: a `Model`, hub name, folder, or function from messages to text
-    score: Score = None,  # "exact", "contains", "f1" or a function `(example, text) -> float`
+    score: Score = None,  # "exact", "contains", "f1", "number" or a function `(example, text) -> float`
     max_tokens: int = 256,  # The longest answer
     temperature: float = 0.0,  # 0 takes the likeliest token
     seed: int = 0,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tried', 'Probe', 'run_probe', 'probe_findings']
 
-# %% ../../nbs/api/measure/probe.ipynb #526583f1
+# %% ../../nbs/api/measure/probe.ipynb #b9a9fb0f
 import math
 import random
 import time
@@ -14,6 +14,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..data.examples import Example
+from ..data.reasoning import join_reasoning
 from ..data.scores import scorer
 from ..engine.sampling import Reply
 from ..engine.teachers import Teacher, as_teacher
@@ -27,7 +28,7 @@ from ..train.processes import Team
 from ..train.rules import Findings
 from ..train.training import load_models
 
-# %% ../../nbs/api/measure/probe.ipynb #c44d28d7
+# %% ../../nbs/api/measure/probe.ipynb #16abcaaf
 class Tried(NamedTuple):
     "One model's greedy answers to the probe's prompts."
 
@@ -48,7 +49,8 @@ def _try(plan: Plan, writer: Teacher, chat: Chat) -> Tried:
     questions, limit, start = _questions(plan), plan.given.max_tokens, time.perf_counter()
     replies = writer.write(questions, limit)
     seconds, texts = (time.perf_counter() - start) / len(questions), [each.text for each in replies]
-    lengths, scoring = [len(chat.answer_ids(text)) for text in texts], scorer(plan.given.score, questions)
+    whole = [join_reasoning(*each.split()) for each in replies]
+    lengths, scoring = [len(chat.answer_ids(text)) for text in whole], scorer(plan.given.score, questions)
     cut = fmean([each.truncated for each in replies] if writer.keeps_limit else [n > limit + 1 for n in lengths])
     scores = list(map(scoring[1], questions, texts)) if scoring else None
     return Tried(texts, [min(n, limit) for n in lengths], cut, scores, seconds)

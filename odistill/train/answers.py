@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['collect', 'carry_over']
 
-# %% ../../nbs/api/train/answers.ipynb #15c79653
+# %% ../../nbs/api/train/answers.ipynb #aa3bcef9
 import json
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..data.reasoning import join_reasoning
 from ..engine.sampling import Reply, Seed
 from ..engine.teachers import Teacher
 from ..errors import warn
@@ -21,28 +22,44 @@ from .batches import batch
 from .hooks import Record
 from .plan import Plan
 from .processes import Team
+from .rules import reasoning_findings, thinks
 from .runs import Run
 
-# %% ../../nbs/api/train/answers.ipynb #8d2d6add
+# %% ../../nbs/api/train/answers.ipynb #53d88432
 def _prompt(plan: Plan, item: int) -> Any:
     example = plan.items[item]
     return example.prompt if len(example.messages) == 1 else example.messages
 
 
-def _row(plan: Plan, teacher: Teacher, item: int, text: str, truncated: bool) -> Record:
-    row = {"index": item, "prompt": _prompt(plan, item), "answer": text, "truncated": truncated}
-    if teacher.keeps_limit or truncated or len(plan.student.chat.answer_ids(text, False)) <= plan.settings.max_tokens:
+def _taught(plan: Plan, reply: Reply) -> str:
+    reasoning, answer = reply.split()
+    if not (plan.settings.keep_reasoning and plan.student.chat.form.frame.fence):
+        return answer
+    return join_reasoning(reasoning, answer, reply.truncated) if reply.reasoning else reply.text
+
+
+def _recorded(row: Record) -> Reply:
+    return Reply(row["answer"], row["truncated"] and not row.get("whole"), reasoning=row.get("reasoning"))
+
+
+def _row(plan: Plan, teacher: Teacher, item: int, reply: Reply) -> Record:
+    reasoning, answer = reply.split()
+    row = {"index": item, "prompt": _prompt(plan, item), "answer": answer, "truncated": reply.truncated}
+    row |= {"reasoning": reasoning} if reasoning else {}
+    if teacher.keeps_limit or reply.truncated:
         return row
-    return row | {"truncated": True, "whole": True}
+    fits = len(plan.student.chat.plain_ids(_taught(plan, _recorded(row)))) <= plan.settings.max_tokens
+    return row if fits else row | {"truncated": True, "whole": True}
 
 
 def _for_training(plan: Plan, row: Record) -> Reply:
-    if not row.get("whole"):
-        return Reply(row["answer"], row["truncated"])
-    ids = plan.student.chat.answer_ids(row["answer"], end=False)[: plan.settings.max_tokens]
-    return Reply(plan.student.chat.text(ids).rstrip("\ufffd"), True)
+    chat, text = plan.student.chat, _taught(plan, _recorded(row))
+    if row.get("whole"):
+        ids = chat.plain_ids(text)[: plan.settings.max_tokens]
+        text = chat.tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")
+    return Reply(text, row["truncated"])
 
-# %% ../../nbs/api/train/answers.ipynb #320797cf
+# %% ../../nbs/api/train/answers.ipynb #8b47b5de
 def _needed(plan: Plan) -> list[int]:
     settings, training = plan.settings, set(range(plan.rows))
     if settings.answers(plan.rows) < plan.rows:
@@ -51,7 +68,8 @@ def _needed(plan: Plan) -> list[int]:
 
 
 def _tell(plan: Plan, rows: list[Record], new: int) -> None:
-    cut, empty = sum(row["truncated"] for row in rows), sum(not row["answer"].strip() for row in rows)
+    cut, blank = sum(row["truncated"] for row in rows), [row for row in rows if not row["answer"].strip()]
+    empty, thoughts = sum(not row["truncated"] for row in blank), sum("reasoning" in row for row in rows)
     if plan.settings.progress:
         kept = f" {len(rows) - new} were on record, and not asked for again." * (new < len(rows))
         print(f"The teacher wrote {len(rows)} answers, of which {cut} were cut off.{kept}")
@@ -60,6 +78,11 @@ def _tell(plan: Plan, rows: list[Record], new: int) -> None:
             f"{cut} of the teacher's {len(rows)} answers were cut off at {plan.settings.max_tokens} tokens, and "
             "do not teach the student to stop. Raise max_answer_tokens, or give the teacher a note to be brief."
         )
+    if unfinished := sum(row["truncated"] and "reasoning" in row for row in blank):
+        warn(f"{unfinished} of the teacher's replies were cut off before their answer began. Raise max_answer_tokens.")
+    if thoughts and not (plan.teacher and thinks(plan.teacher.chat)):  # such a teacher was warned of at the start
+        for _, message in reasoning_findings(plan, f"{thoughts} of the teacher's answers"):
+            warn(message)
     if empty:
         warn(f"{empty} of the teacher's answers are empty, and teach the student to say nothing. Check the teacher.")
 
@@ -82,7 +105,7 @@ def collect(
                 teacher.write(conversations, settings.max_tokens, settings.teacher_temperature, seeds)
             )
             with uninterrupted():
-                rows += [_row(plan, teacher, item, *each[:2]) for item, each in zip(items, written, strict=True)]
+                rows += [_row(plan, teacher, item, each) for item, each in zip(items, written, strict=True)]
                 if record is not None:
                     record(rows[-len(items) :])
             bar.update(len(items))
@@ -90,7 +113,7 @@ def collect(
         _tell(plan, rows, len(missing))
     return {row["index"]: _for_training(plan, row) for row in rows}
 
-# %% ../../nbs/api/train/answers.ipynb #d20987b7
+# %% ../../nbs/api/train/answers.ipynb #bc678c45
 def _still_holds(plan: Plan, teacher: Teacher, row: Record, was: dict[str, Any]) -> bool:
     now, complete = plan.settings, not row["truncated"] or row.get("whole", False)
     if teacher.outline is None:
@@ -99,7 +122,8 @@ def _still_holds(plan: Plan, teacher: Teacher, row: Record, was: dict[str, Any])
         now.teacher_temperature and was["seed"] != now.seed
     ):
         return False
-    fits = complete and len(teacher.outline.chat.answer_ids(row["answer"])) <= now.max_tokens
+    text = join_reasoning(row.get("reasoning"), row["answer"])
+    fits = complete and len(teacher.outline.chat.answer_ids(text)) <= now.max_tokens
     return fits or was.get("max_answer_tokens") == now.max_tokens
 
 
@@ -112,6 +136,6 @@ def carry_over(plan: Plan, teacher: Teacher, rows: list[Record], was: dict[str, 
     for row in rows:
         free = places[json.dumps([row.get("prompt"), by_row and row["index"]])]
         if free and _still_holds(plan, teacher, row, was):
-            new = _row(plan, teacher, free.pop(0), row["answer"], row["truncated"] and not row.get("whole"))
+            new = _row(plan, teacher, free.pop(0), _recorded(row))
             carried.append(new | {name: row[name] for name in row.keys() & {"earlier_teacher"}})
     return carried

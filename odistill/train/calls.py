@@ -60,7 +60,7 @@ def on_policy(
     """
     return _run("on_policy", prompts, locals())
 
-# %% ../../nbs/api/train/calls.ipynb #2efac159
+# %% ../../nbs/api/train/calls.ipynb #226ed33d
 @_explained
 def off_policy(
     prompts: Prompts,
@@ -69,6 +69,7 @@ def off_policy(
     student: ModelLike,
     max_answer_tokens: int = Settings.max_answer_tokens,
     teacher_temperature: float = Settings.teacher_temperature,
+    keep_reasoning: bool = Settings.keep_reasoning,
     **common: Unpack[Common],
 ) -> Run:
     """Fine-tune the student on answers that the teacher writes once.
@@ -78,7 +79,7 @@ def off_policy(
     """
     return _run("off_policy", prompts, locals())
 
-# %% ../../nbs/api/train/calls.ipynb #3620a226
+# %% ../../nbs/api/train/calls.ipynb #dddd9ddd
 @_explained
 def finetune(
     examples: Prompts,
@@ -86,6 +87,7 @@ def finetune(
     student: ModelLike,
     documents: bool = Settings.documents,
     max_answer_tokens: int = Settings.max_answer_tokens,
+    keep_reasoning: bool = Settings.keep_reasoning,
     **common: Unpack[Common],
 ) -> Run:
     """Supervised training on your own answers or documents.

@@ -68,7 +68,7 @@ class Folder:
         files.write_text(self.path / "report.html", self.run.to_html())
         self.write_header()
 
-# %% ../../nbs/api/train/folders.ipynb #c78de602
+# %% ../../nbs/api/train/folders.ipynb #fc6b6600
 WAITING = "replacement.waiting"
 
 
@@ -87,7 +87,7 @@ def set_aside(source: Path, folder: Folder) -> None:
     if unique_answers(source, folder.run.teacher_answers):
         file = next(file for n in count(1) if not (file := folder.path / f"old-answers-{n}.jsonl").exists())
         with files.writing(file):
-            (source / ANSWERS).replace(file)
+            files.move(source / ANSWERS, file)
         if folder.plan.settings.progress:
             print(f"Some recorded answers do not fit this run. They are kept in {file}.")
 

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['Record', 'Hook', 'WarningSigns', 'ColdStart', 'Watcher', 'Bar', 'LivePlot', 'Callback', 'make_hooks']
 
-# %% ../../nbs/api/train/hooks.ipynb #63e45bb4
+# %% ../../nbs/api/train/hooks.ipynb #f93228c9
 import copy
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeAlias
 
-from IPython import get_ipython
-from IPython.display import display
 from tqdm.auto import tqdm
 
 from ..data.examples import Example
@@ -124,7 +123,7 @@ class Watcher(Hook):
         [written] = reply(self.student, [example], settings.max_tokens)
         entry["frames"].append({"step": step, "writes": written.text, "trace": trace})
 
-# %% ../../nbs/api/train/hooks.ipynb #8480c4dc
+# %% ../../nbs/api/train/hooks.ipynb #accceab9
 @dataclass
 class Bar(Hook):
     "The steps so far, the time left, the loss and the last validation."
@@ -163,6 +162,8 @@ class LivePlot(Hook):
         if time.monotonic() - self.drawn_at >= self.interval:
             bundle = {"text/html": show("run:live_html", self.run)}
             if self.output is None:
+                from IPython.display import display
+
                 self.output = display(bundle, raw=True, display_id=True)
             else:
                 self.output.update(bundle, raw=True)
@@ -172,7 +173,7 @@ class LivePlot(Hook):
         if self.output is not None:
             self.output.update({}, raw=True)
 
-# %% ../../nbs/api/train/hooks.ipynb #b01b135c
+# %% ../../nbs/api/train/hooks.ipynb #896908c7
 @dataclass
 class Callback(Hook):
     "The `callback` setting."
@@ -187,5 +188,6 @@ def make_hooks(plan: Plan, run: Run, student: Model, teacher: Model | None, save
     "The hooks that the plan's settings ask for, in the order in which they hear."
     progress, callback = plan.settings.progress, plan.settings.callback
     hooks = [WarningSigns(plan, run), Watcher(plan, run, student, teacher), saver, ColdStart(plan, student, teacher)]
-    hooks += [Bar(run) if progress else None, LivePlot(run) if progress and hasattr(get_ipython(), "kernel") else None]
+    in_notebook = "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    hooks += [Bar(run) if progress else None, LivePlot(run) if progress and in_notebook else None]
     return [hook for hook in [*hooks, None if callback is None else Callback(callback)] if hook is not None]

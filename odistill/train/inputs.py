@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hold_out', 'out_folder', 'earlier_run', 'refuse_deleting', 'Inputs', 'read_inputs']
 
-# %% ../../nbs/api/train/inputs.ipynb #3d7c4b40
+# %% ../../nbs/api/train/inputs.ipynb #4c454f6b
 import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,7 +16,7 @@ import numpy as np
 
 from ..data.examples import Example, Prompts, duplicate_key, read_documents, read_prompts
 from ..data.run_files import OWNED, examples_digest, header_in
-from ..data.scores import scorer
+from ..data.scores import SCORES, scorer
 from ..errors import OdistillError
 from ..methods import METHODS
 from ..settings import Settings
@@ -57,7 +57,7 @@ def refuse_deleting(settings: Settings, *sources: Any) -> None:
                         f"overwrite=True would delete {source}, which this run needs. Give another out."
                     )
 
-# %% ../../nbs/api/train/inputs.ipynb #e6c57af7
+# %% ../../nbs/api/train/inputs.ipynb #d64e644a
 class Inputs(NamedTuple):
     "`Example`s, or documents."
 
@@ -90,7 +90,7 @@ def read_inputs(prompts: Prompts | None, settings: Settings) -> Inputs:
         examples, held = _share_out(examples, settings, earlier)
     rewarded = METHODS[settings.method].rewarded
     if rewarded and settings.score is None:
-        raise OdistillError(f'{settings.method} needs a reward. Give score: "exact", "contains", "f1" or a function.')
+        raise OdistillError(f"{settings.method} needs a reward. Give score: {', '.join(SCORES)} or a function.")
     if not settings.documents:
         scorer(settings.score, examples + held if rewarded else held)
     refuse_deleting(settings, prompts, settings.validation, settings.watch)

@@ -13,7 +13,7 @@ from ..losses import divergence, sampled_divergence, token_logp
 from ..methods import METHODS
 from ..settings import Settings
 
-# %% ../../nbs/api/train/objectives.ipynb #fdf8a8ce
+# %% ../../nbs/api/train/objectives.ipynb #06c4cb62
 def make_objective(settings: Settings) -> Objective:
     "The loss of each token in a chunk."
 
@@ -24,7 +24,7 @@ def make_objective(settings: Settings) -> Objective:
         return sampled_divergence(teacher=chunk.teacher, student=chunk.student, tokens=chunk.tokens)
 
     def surprise(chunk: Chunk) -> Tensor:
-        return -token_logp(chunk.student, chunk.tokens)
+        return -chunk.weights * token_logp(chunk.student, chunk.tokens)
 
     def weighted_surprise(chunk: Chunk) -> Tensor:
         return -chunk.weights * token_logp(chunk.student / settings.temperature, chunk.tokens)

@@ -25,7 +25,7 @@ from ..methods import METHODS, Method
 from ..settings import Settings
 from .inputs import earlier_run, read_inputs
 
-# %% ../../nbs/api/train/plan.ipynb #42f6189c
+# %% ../../nbs/api/train/plan.ipynb #be73f509
 WINDOW = 1024  # tokens of a document in one row
 
 
@@ -35,11 +35,11 @@ def _windows(documents: Sequence[str], student: Outline) -> list[Transcript]:
     end = student.chat.end_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     for text in documents:
         ids = [end if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
-        ids += [*student.chat.answer_ids(text, end=False), end]
+        ids += [*student.chat.plain_ids(text), end]
         rows += [Transcript([ids[start]], ids[start + 1 : start + 1 + size]) for start in range(0, len(ids) - 1, size)]
     return rows
 
-# %% ../../nbs/api/train/plan.ipynb #b623c0bc
+# %% ../../nbs/api/train/plan.ipynb #845b5e2f
 Range: TypeAlias = tuple[float, float]
 
 
@@ -57,16 +57,16 @@ def _lengths(examples: Sequence[Any], teacher: Outline | None, student: Outline)
     if not examples:
         return Lengths(64, 64, 0, 64, 64)
     chat, rows = student.chat, examples[:: math.ceil(len(examples) / 200)]
-    given = fmean(len(chat.answer_ids(row if isinstance(row, str) else row.answer or "")) for row in rows)
     if not isinstance(rows[0], Example):
-        return Lengths(1, 1, 0, 1, given)
+        return Lengths(1, 1, 0, 1, fmean(len(chat.plain_ids(row)) + 1 for row in rows))
+    given = fmean(len(chat.answer_ids(row.full_answer or "")) for row in rows)
     ids = [chat.prompt_ids(row) for row in rows]
     read = [teacher.chat.prompt_ids(row) for row in rows] if teacher else ids
     longest = max(examples, key=lambda row: sum(len(turn["content"]) for turn in row.messages))
     most = max(map(len, [*ids, chat.prompt_ids(longest)]))
     return Lengths(fmean(map(len, ids)), fmean(map(len, read)), len(commonprefix(ids)), most, given)
 
-# %% ../../nbs/api/train/plan.ipynb #e05b1b6a
+# %% ../../nbs/api/train/plan.ipynb #0151f633
 @dataclass(frozen=True)
 class _Request:
     given: Settings  # as the caller gave them; `settings` has them filled in
@@ -97,10 +97,22 @@ class _Request:
     def rows(self) -> int:
         return len(self._sides[0]) or 1000
 
+    def target(self, example: Example) -> str:
+        "What `finetune` teaches of an example."
+        return (example.full_answer if self.given.keep_reasoning else example.answer) or ""
+
     @cached_property
     def scorer(self) -> tuple[str, Scorer] | None:
         "The name and function of validation's score, if it has one."
-        return None if self.given.documents else scorer(self.given.score, self.held)
+        if self.given.documents:
+            return None
+        found = scorer(self.given.score, self.held, self.examples)
+        if found and self.given.score is None:  # a run keeps the default that it began with
+            was = (earlier_run(self.given) or {}).get("inputs", {}).get("score")
+            return (
+                scorer(was, self.held, self.examples) if found[0] == "number" and was in ("contains", "f1") else found
+            )
+        return found
 
 # %% ../../nbs/api/train/plan.ipynb #b3510962
 class Plan(_Request):

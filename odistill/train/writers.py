@@ -61,17 +61,21 @@ def _weigh(plan: Plan, team: Team, mine: list[Transcript], rewards: list[float])
         transcript.reward, spread = rewards[place], pstdev(group)
         transcript.weight = (rewards[place] - fmean(group)) / spread if spread else 0.0
 
-# %% ../../nbs/api/train/writers.ipynb #e2e94f1c
+# %% ../../nbs/api/train/writers.ipynb #1ba34a13
 Writer: TypeAlias = Callable[[Model, list[Slot]], list[Transcript]]  # given the student as it is now
 
 
 def _given(plan: Plan, student: Model, item: int, answers: Mapping[int, Reply]) -> Transcript:
     if isinstance(example := plan.items[item], Transcript):
         return example
-    text, truncated, _ = answers[item] if plan.method.writer == "teacher" else Reply(example.answer)
+    if plan.method.writer == "teacher":
+        text, truncated = answers[item].text, answers[item].truncated
+    else:
+        text, truncated = plan.target(example), False
     prompt = student.chat.prompt_ids(example)
     answer, room = student.chat.answer_ids(text, end=not (truncated and text)), student.room(prompt)
-    return Transcript(prompt, answer[:room], truncated or len(answer) > room)
+    weight = float(bool(text) or not truncated)  # a reply cut off before its answer began teaches nothing
+    return Transcript(prompt, answer[:room], truncated or len(answer) > room, weight=weight)
 
 
 def make_writer(plan: Plan, teacher: Model | None, answers: Mapping[int, Reply], team: Team) -> Writer:

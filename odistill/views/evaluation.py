@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['evaluation_text', 'evaluation_html', 'evaluation_page']
 
-# %% ../../nbs/api/views/evaluation.ipynb #f37d7d16
+# %% ../../nbs/api/views/evaluation.ipynb #aaffc14e
 import math
 import textwrap
 from pathlib import Path
 
+from ..errors import printable
 from ..measure.evaluation import Evaluation, interval
 from .frame import escape, fragment, save_page
 from .tables import Cell, html_table, row_heading, text_table
 
-# %% ../../nbs/api/views/evaluation.ipynb #4216dfe7
+# %% ../../nbs/api/views/evaluation.ipynb #5e053ca6
 _MEANINGS = {
     "exact": "The score is “exact”: the share of answers that are the reference and nothing else.",
     "contains": "The score is “contains”: the share of answers that contain the reference.",
+    "number": "The score is “number”: whether an answer's final number is the reference's.",
     "f1": "The score is “f1”: the words shared with the reference, from 0 to 1.",
     "divergence": "With no reference answers, this is the divergence from “{}” in nats a token; lower is closer. "
     "It measures imitation, not quality.",
@@ -72,7 +74,7 @@ def _disagreements_first(result: Evaluation) -> list[int]:
     rows = [[value for value in row if not math.isnan(value)] for row in zip(*result.per_prompt.values(), strict=True)]
     return sorted(range(len(rows)), key=lambda index: min(rows[index]) - max(rows[index]))
 
-# %% ../../nbs/api/views/evaluation.ipynb #367e7b6b
+# %% ../../nbs/api/views/evaluation.ipynb #892f317a
 def evaluation_text(result: Evaluation) -> str:
     "The figures, and the answers to the prompt on which the models differ most."
     blocks = ["\n".join(textwrap.fill(note, 80) for note in _notes(result))]
@@ -88,7 +90,7 @@ def evaluation_text(result: Evaluation) -> str:
         [name.ljust(width), f"{text[:200]!r}{'…' * (len(text) > 200)}"] for name, text in texts if text is not None
     ]
     blocks.append("\n".join(text_table(shown)))
-    return "\n\n".join(blocks)
+    return printable("\n\n".join(blocks))
 
 # %% ../../nbs/api/views/evaluation.ipynb #d8aced86
 def _bars(result: Evaluation) -> dict[str, str]:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['report_text', 'report_html', 'report_page']
 
-# %% ../../nbs/api/views/report.ipynb #b626e47b
+# %% ../../nbs/api/views/report.ipynb #51a7bf4e
 import textwrap
 from pathlib import Path
 from statistics import fmean
 
+from ..errors import printable
 from ..llm.outlines import Outline
 from ..measure.checking import Report
 from ..train.cost import Memory
@@ -109,7 +110,7 @@ def _candidates(report: Report) -> list[tuple[list[str], list[tuple[str, str]]]]
     body = [[cells.get(heading, "") for heading in headings] for cells in rows]
     return list(zip([headings, *body], [[], *remarks], strict=True)) if rows else []
 
-# %% ../../nbs/api/views/report.ipynb #c4f26c3a
+# %% ../../nbs/api/views/report.ipynb #e52a5bff
 def _wrapped(opening: str, text: str) -> str:
     indents = {"initial_indent": opening, "subsequent_indent": " " * len(opening)}
     return textwrap.TextWrapper(80, break_long_words=False, break_on_hyphens=False, **indents).fill(text)  # type: ignore[arg-type]
@@ -132,7 +133,7 @@ def report_text(report: Report) -> str:
         lines,
         *([_wrapped(f"{k.title():9}", f"{v!r:.200}") for k, v in case.items()] for case in _answers(report)[:1]),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return printable("\n\n".join("\n".join(block) for block in blocks if block))
 
 # %% ../../nbs/api/views/report.ipynb #796ca6b3
 def _finding(level: str, text: str) -> str:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['trace_html', 'trace_page', 'trace_text']
 
-# %% ../../nbs/api/views/trace.ipynb #fcd91fc6
+# %% ../../nbs/api/views/trace.ipynb #a2f095b6
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..engine.traces import Trace
-from ..errors import OdistillError
+from ..errors import OdistillError, printable
 from .charts import COLOURS
 from .frame import escape, fragment, save_page
 from .tables import Cell, html_table, row_heading, text_table
@@ -143,7 +143,7 @@ def trace_page(trace: Trace, path: str | Path | None = None) -> str:
     "The token view as a document."
     return save_page(trace_html(trace), trace.prompt[:80], path)
 
-# %% ../../nbs/api/views/trace.ipynb #12bda7b9
+# %% ../../nbs/api/views/trace.ipynb #0c16c08e
 def trace_text(trace: Trace) -> str:
     "The answer, then its five largest divergences and what the teacher would have written there."
     mean = sum(shown_nats(trace)) / len(trace.tokens)
@@ -156,4 +156,4 @@ def trace_text(trace: Trace) -> str:
     for at in sorted(range(len(trace.tokens)), key=lambda at: -trace.divergence[at])[:5]:
         offers = ", ".join(f"{text!r} {percent(chance)}" for text, chance in tops[at][:3])
         rows.append([str(at + 1), f"{shown_nats(trace)[at]:.2f}", repr(trace.choices[at][0].text), offers])
-    return "\n".join(lines + text_table(rows, align=">><"))
+    return printable("\n".join(lines + text_table(rows, align=">><")))
