@@ -85,7 +85,7 @@ class Own(TypedDict, total=False):
         "Train on every token of plain texts, with no chat format. Long ones go in rows of up to 1,024 tokens.")]
 # fmt: on
 
-# %% ../nbs/api/settings.ipynb #1f8e1f82
+# %% ../nbs/api/settings.ipynb #bd9cc507
 # fmt: off
 class Learning(TypedDict, total=False):
     epochs: Annotated[float | None, Setting(None, (*_POSITIVE, None),
@@ -109,8 +109,8 @@ class Learning(TypedDict, total=False):
 class Fitting(TypedDict, total=False):
     micro_batch_size: Annotated[int | Auto | None, Setting("auto", (*_COUNT, "auto", None),
         "Answers that a model reads at once; it changes memory, never the result. `auto` fits their activations in "
-        "0.75 GB, or a fifth of a CUDA GPU's memory. Writing always takes as much of the batch as twice that budget "
-        "allows.", kept="for the record")]
+        "0.75 GB; on a CUDA GPU, in a third of its free memory and at most a fifth of all. Writing always takes as "
+        "much of the batch as twice that budget allows.", kept="for the record")]
     activation_checkpointing: Annotated[bool, Setting(False, _FLAG,
         "Keep far fewer activations, for one more forward pass of the student.", kept="for the record")]
 # fmt: on

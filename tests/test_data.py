@@ -15,6 +15,7 @@ from odistill.data.examples import Example, read_documents, read_prompts
 from odistill.data.formats import MAX_CHARACTERS, MAX_NESTING
 from odistill.errors import OdistillError, OdistillWarning
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is not Unicode|in no prompt)")
 FILES = Path(__file__).parent / "fixtures" / "prompt_files"
 PAIRS = [
     ("What's the difference between EBITDA and EBIT?", "EBIT deducts depreciation, and EBITDA adds it back."),
@@ -145,9 +146,6 @@ def test_a_workbook_gives_what_its_author_saw(write):
         ("a.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
         ("a.csv", "prompt,question\na,b\n", "unclear which.*prompt_column"),
         ("a.csv", "prompt,answer\na,b\nc\0,d\n", "line 3 holds a NUL"),
-        ("a.txt", "¿Qué año?\n".encode() + "Café?".encode("cp1252"), "see line 2. Save it as UTF-8"),
-        ("a.txt", "Что такое амортизация?".encode("cp1251"), "Save it as UTF-8"),
-        ("a.txt", "減価償却とは何ですか".encode("shift_jis"), "Save it as UTF-8"),
         ("a.csv", "prompt\n", "no prompts"),
         ("a.jsonl", "", "no prompts"),
         ("a.json", '[\n"a",\n"b"\n"c"\n]', "line 4: this is not valid JSON"),

@@ -197,7 +197,9 @@ def test_an_offloaded_model_teaches_and_is_refused_as_a_student(tmp_path):
         od.off_policy(ROWS, teacher=lambda turns: asked.append(turns) or "a", student=far, **QUICK)
     assert not asked and not od.check(ROWS, student=far, method="finetune").ok
     student = random_model(seed=1)
-    first, second = (od.on_policy(ROWS, teacher=t, student=student, max_practice_tokens=4, **QUICK) for t in (far, model))
+    first, second = (
+        od.on_policy(ROWS, teacher=t, student=student, max_practice_tokens=4, **QUICK) for t in (far, model)
+    )
     assert first.history[0]["loss"] == pytest.approx(second.history[0]["loss"], rel=1e-4)
 
 
@@ -205,7 +207,9 @@ def test_an_end_token_that_lora_cannot_reach_is_reported(tmp_path):
     student = random_model()
 
     def warned(student, **settings):
-        return any("never trained" in w for w in od.check(ROWS, student=student, method="finetune", **settings).warnings)
+        return any(
+            "never trained" in w for w in od.check(ROWS, student=student, method="finetune", **settings).warnings
+        )
 
     assert not warned(student, lora_rank=4)
     student.network.lm_head.weight.data[2] = student.network.lm_head.weight.data[1] + 1e-4
@@ -229,7 +233,11 @@ def test_a_hub_that_asks_us_to_wait_is_not_a_missing_config(tmp_path):
     with HTTPServer(("127.0.0.1", 0), Busy) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {name: value for name, value in os.environ.items() if not name.upper().endswith("_PROXY")}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
         command = [sys.executable, "-m", "odistill", "export", "owner/model", str(tmp_path / "out")]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         server.shutdown()

@@ -136,7 +136,7 @@ def test_the_live_plot_is_throttled_and_leaves_nothing(monkeypatch):
         shown.append(bundle)
         return type("Handle", (), {"update": lambda self, bundle, raw: shown.append(bundle)})()
 
-    monkeypatch.setattr("odistill.train.hooks.display", display)
+    monkeypatch.setattr("IPython.display.display", display)
     monkeypatch.setattr("odistill.train.hooks.time.monotonic", lambda: clock[0])
     live = LivePlot(run := made_up_run())
     history, run.history = run.history, []

@@ -136,7 +136,7 @@ def _context(value: Any) -> str:
     texts = isinstance(value, list) and all(isinstance(part, str) for part in value)
     return "\n\n".join(value) if texts else as_text(value)
 
-# %% ../../nbs/api/data/columns.ipynb #7b77ad4c
+# %% ../../nbs/api/data/columns.ipynb #d2bc37ce
 @dataclass
 class RowParts:
     "A row, taken apart."
@@ -146,7 +146,7 @@ class RowParts:
     fields: dict[str, Any] = field(default_factory=dict)
     unread: list[Any] = field(default_factory=list)  # the columns that hold something which no model gets
     choices: dict[str, str] = field(default_factory=dict)  # by label
-    follow_ups: bool = False  # whether later questions of the row were left out
+    listed: int = 0  # how many questions the row lists, of which the first is asked
 
 
 def _join_prompt(parts: RowParts, passage: bool) -> None:
@@ -171,15 +171,16 @@ def _join_prompt(parts: RowParts, passage: bool) -> None:
     if asked is not None and extras:
         parts.turns[asked - len(turns)] = Turn("user", "\n\n".join([turns[asked].content, *extras]))
 
-# %% ../../nbs/api/data/columns.ipynb #d3df5b30
+# %% ../../nbs/api/data/columns.ipynb #e6fc21c8
 def _answer(value: Any, parts: RowParts) -> Turn | None:
     value = turns_in(value, single=True)
+    value = unpacked(value) if parts.listed else value
     if isinstance(value, list) and len(value) > 1 and all(isinstance(each, Mapping) for each in value):
         *earlier, last = as_turns(value)
         if last.role == "assistant":
             parts.turns = parts.turns if len(parts.turns) > len(earlier) else earlier
             return last
-    if isinstance(value, list) and (len(value) == 1 or (value and parts.follow_ups)):
+    if isinstance(value, list) and (len(value) == 1 or (value and parts.listed)):
         value = value[0]
     if isinstance(value, Mapping) and value.keys() & {"role", "from"}:
         return as_turn(value)
@@ -190,7 +191,7 @@ def _questions(name: Any, value: Any) -> RowParts:
     if column_key(name) == "turn" and isinstance(asked := unpacked(value), list) and asked:
         first = asked[0].get("content") if isinstance(asked[0], Mapping) and len(asked[0]) == 1 else asked[0]
         if isinstance(first, str):
-            return RowParts(as_turns(first), follow_ups=len(asked) > 1)
+            return RowParts(as_turns(first), listed=len(asked))
     return RowParts(as_turns(turns_in(value)))
 
 

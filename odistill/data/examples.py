@@ -88,7 +88,7 @@ def as_example(prompt: str | Conversation) -> Example:
     messages = as_messages(prompt)
     return replace(prompt, messages=messages) if isinstance(prompt, Example) else Example(messages)
 
-# %% ../../nbs/api/data/examples.ipynb #adcf16f3
+# %% ../../nbs/api/data/examples.ipynb #32ae8b05
 def _letter_answers(rows: list[RowParts]) -> str | None:
     picks = [(row, row.answer.content) for row in rows if row.choices and row.answer]
     if not all(text.isdecimal() and text not in row.choices and int(text) <= len(row.choices) for row, text in picks):
@@ -107,8 +107,8 @@ def _left_out(rows: list[RowParts]) -> Iterable[str]:
     if meant := [name for name in unread if column_key(name) in PROMPT_PARTS]:
         yield f"The prompts leave out {', '.join(map(repr, meant))}. If they need that, put it in the prompt's column."
     if others := [name for name in unread if name not in meant]:
-        yield f"No model reads {', '.join(map(repr, others))}; a score or a note finds such columns in Example.fields."
-    if count := sum(row.follow_ups for row in rows):
+        yield f"Columns in no prompt or answer: {', '.join(map(repr, others))}. A score or a note can read them."
+    if count := sum(row.listed > 1 for row in rows):
         yield f"Only the first question of a row is asked; {count:,} of {len(rows):,} rows have more."
 
 

@@ -45,8 +45,10 @@ def as_text(value: Any) -> str:
         raise OdistillError("The text holds half of a character, as when an emoji is cut in two. Remove it.")
     return text
 
-# %% ../../nbs/api/data/turns.ipynb #d9c280c5
-_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[}\]])(\s+(?=['"{\[]))?""")
+# %% ../../nbs/api/data/turns.ipynb #899c8797
+_ITEM = re.compile(
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[}\])])(\s+(?=['"{\[]|array\())?|array(?=\()|,\s+dtype=\w+"""
+)
 _TURN = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content)["']\s*:""")
 
 
@@ -59,7 +61,7 @@ def unpacked(value: Any) -> Any:
         return whole
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return ast.literal_eval(_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
+        return ast.literal_eval(_ITEM.sub(lambda item: (item[1] or "") + "," * bool(item[2]), value.strip()))
     return value
 
 
@@ -104,7 +106,7 @@ def is_not_text(name: Any, value: Any) -> bool:
     named = _MEDIA.search(key) and not re.fullmatch(r"true|false|none|null|no|0", str(value).lower())
     return bool(named or isinstance(value, bytes) or hasattr(value, "getpixel") or _PICTURE.match(str(value)))
 
-# %% ../../nbs/api/data/turns.ipynb #3bd248f4
+# %% ../../nbs/api/data/turns.ipynb #94afc346
 class Turn(NamedTuple):
     "One turn, and what its file says about it."
 
@@ -133,7 +135,7 @@ def as_turn(turn: Any) -> Turn:
         parts = [part for part in content if isinstance(part, Mapping) and part.get("type") in REASONING]
         thoughts += [next(filter(None, map(part.get, (part["type"], "text", "value"))), "") for part in parts]
         content = [part for part in content if part not in parts]
-    rejected = any(rejects(*field) for field in fields.items())
+    rejected = any(rejects(*field) for field in turn.items())
     return Turn(_ROLES[role], as_text(content), "\n\n".join(map(as_text, thoughts)).strip() or None, rejected)
 
 

@@ -23,7 +23,7 @@ from ..errors import OdistillError
 from .notes import Note, checked_note, example_turns, note_for
 from .templates import Template, assistant_turn, jinja_of
 
-# %% ../../nbs/api/llm/chat.ipynb #a1c41510
+# %% ../../nbs/api/llm/chat.ipynb #ffd8cd0f
 _BREAK = "\ufdd0\ufdd1"  # Unicode keeps these out of text
 
 
@@ -36,7 +36,7 @@ def _guarded(chat: "Chat", text: str) -> str:
 
 
 def _encode(tokenizer: Any, text: str, after: str = "") -> list[int]:
-    encode, ids = partial(tokenizer.encode, add_special_tokens=False, verbose=False), []
+    encode, ids = partial(tokenizer.encode, add_special_tokens=False, verbose=False), list[int]()
     for piece in text.split(_BREAK):
         for before in (after, "\n", ""):
             start, whole = encode(before) if before else [], encode(before + piece)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'context_of', 'Model', 'load']
 
-# %% ../../nbs/api/llm/models.ipynb #95eefd47
+# %% ../../nbs/api/llm/models.ipynb #abbc08ac
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 import torch
-import transformers
 
 from ..data.examples import Example, Messages, Prompts, as_example, read_prompts
 from ..errors import OdistillError
 from . import adapters
 from .chat import Chat
+from .hub import opening
 from .notes import Note, note_summary
+from .quantized import method_of
 from .saving import MAX_TOKENS, save_model, write_model
 from odistill.llm.sources import (
     Origin,
@@ -29,7 +30,7 @@ from odistill.llm.sources import (
     named_dtype,
     open_chat,
     open_network,
-    opening,
+    open_tokenizer,
     stop_ids_of,
 )
 
@@ -148,7 +149,7 @@ def _wrap(network: Any, tokenizer: Any) -> Model:
         raise OdistillError("This model's adapter was loaded by transformers. Give its folder, or a peft PeftModel.")
     return Model(network, Chat.of(tokenizer, stop_ids_of(network.generation_config)), network.name_or_path or "model")
 
-# %% ../../nbs/api/llm/models.ipynb #66ac3804
+# %% ../../nbs/api/llm/models.ipynb #f20c7272
 def load(
     source: Any,  # A hub name; a model, adapter or run folder; a `Model`; or a transformers or PEFT model
     tokenizer: Any = None,  # Needed with a transformers or PEFT model
@@ -162,7 +163,9 @@ def load(
     place, dtype = choose_device(device), named_dtype(dtype)
     if isinstance(tokenizer, str | os.PathLike):
         with opening(os.fspath(tokenizer)):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+            tokenizer = open_tokenizer(tokenizer)
+    elif type(tokenizer).__name__ == "MistralCommonBackend":
+        raise OdistillError("This tokenizer has no chat template to run. Give its name or folder as the tokenizer.")
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         with opening(name):
@@ -174,8 +177,12 @@ def load(
         model = source if isinstance(source, Model) else _wrap(source, tokenizer)
         target = None if device is None else place
         if target not in (None, model.device) or dtype not in (None, model.network.dtype):
+            if method_of(model.network) and target not in (None, model.device):
+                raise OdistillError(
+                    f"{model.name} is quantized and cannot be moved. Load it on {target} to begin with."
+                )
             network = adapters.twin(model.network, lambda _, weight: weight.to(target, dtype))
-            model = replace(model, network=network.to(target))
+            model = replace(model, network=network if method_of(network) else network.to(target))
     if getattr(getattr(model.network, "active_peft_config", None), "is_prompt_learning", False):
         raise OdistillError(f"{model.name} has a prompt-tuning adapter, which shifts every position. Use a LoRA one.")
     if chat_options:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outline', 'describe']
 
-# %% ../../nbs/api/llm/outlines.ipynb #f5a5177b
+# %% ../../nbs/api/llm/outlines.ipynb #89610dee
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,9 +18,11 @@ import transformers
 from ..data.examples import Prompts
 from .adapters import adapter_rank
 from .chat import Chat
+from .hub import opening
 from .models import Model, ModelLike, context_of, load
+from .networks import skeleton
 from .notes import Note
-from .sources import Source, choose_device, named_dtype, open_chat, opening
+from .sources import Source, choose_device, named_dtype, open_chat
 
 # %% ../../nbs/api/llm/outlines.ipynb #f0c2a9f0
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Outline:
         "The model itself."
         return replace(self.model or load(self.name, self.chat.tokenizer, **self.options), chat=self.chat)
 
-# %% ../../nbs/api/llm/outlines.ipynb #8e7d3a60
+# %% ../../nbs/api/llm/outlines.ipynb #a89dcc5f
 def describe(
     source: ModelLike | Outline,
     *,
@@ -71,8 +73,7 @@ def describe(
     with opening(name):
         found = Source(name, revision)
         config, chat = (found.base or found).get(transformers.AutoConfig), open_chat(found, options=chat_options)
-        with torch.device("meta"):
-            size = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        size = skeleton(config).num_parameters()
     facts = size, precision or found.dtype(place), place, found.rank
     options = {"device": device, "dtype": dtype, "revision": revision}
     return Outline(name, config, chat, context_of(config), *facts, options=options)

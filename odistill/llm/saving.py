@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_TOKENS', 'write_model', 'save_model']
 
-# %% ../../nbs/api/llm/saving.ipynb #4b502d8c
+# %% ../../nbs/api/llm/saving.ipynb #6ed05b75
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +17,8 @@ from transformers import GenerationConfig
 from ..data import files
 from ..errors import OdistillError, warn
 from . import adapters
+from .hub import quietly
 from .notes import note_summary
-from .sources import quietly
 
 if TYPE_CHECKING:
     from odistill.llm.models import Model

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRICES', 'capacity', 'held_memory', 'Memory', 'estimate_memory', 'Cost', 'estimate_cost']
 
-# %% ../../nbs/api/train/cost.ipynb #84f940c0
+# %% ../../nbs/api/train/cost.ipynb #960f0cdb
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ import psutil
 import torch
 
 from ..engine.fast import memory
+from ..llm.networks import skeleton
 from ..llm.outlines import Outline
+from ..llm.quantized import stored_bytes
 from .plan import WINDOW, Plan, Range
 
-# %% ../../nbs/api/train/cost.ipynb #00ea00c9
+# %% ../../nbs/api/train/cost.ipynb #57edfa1a
 def capacity(device: torch.device) -> int:
     "The bytes that a device has. On a CPU, a container's limit counts."
     if device.type == "cuda":
@@ -32,20 +34,9 @@ def capacity(device: torch.device) -> int:
 def _storage(outline: Outline, device: torch.device) -> dict[Any, int]:
     if outline.model is None:
         gpus = torch.cuda.device_count() or 1 if outline.options.get("device") == "auto" else 1
-        size = outline.parameters * outline.dtype.itemsize // gpus
+        size = stored_bytes(skeleton(outline.config), outline.config, outline.dtype.itemsize) // gpus
         return {(outline.name, outline.dtype): size} if outline.device == device else {}
     return {w.data_ptr(): w.nbytes for w in outline.model.network.parameters() if w.device == device}
-
-
-def _trained(plan: Plan) -> int:
-    "How many weights train. An adapter adds `rank` times the inputs and outputs of each linear layer."
-    config, rank = plan.student.config.get_text_config(), plan.settings.lora_rank
-    if rank is None:
-        return plan.student.parameters
-    width, layers, inner = config.hidden_size, config.num_hidden_layers, getattr(config, "intermediate_size", None)
-    if not isinstance(inner, int):  # as in GPT-2: one attention matrix, and no gate
-        return rank * layers * 16 * width
-    return rank * (layers * (9 * width + 3 * inner) + memory.cache_bytes(config, 1))
 
 
 def held_memory(plan: Plan) -> dict[str, float]:
@@ -55,10 +46,10 @@ def held_memory(plan: Plan) -> dict[str, float]:
     return {
         "teacher": sum(size for place, size in teacher.items() if place not in student),
         "student": sum(student.values()),
-        "optimiser": 16 * _trained(plan),
+        "optimiser": 16 * plan.trained,
     }
 
-# %% ../../nbs/api/train/cost.ipynb #3bef7ed2
+# %% ../../nbs/api/train/cost.ipynb #18c8f450
 @dataclass(frozen=True)
 class Memory:
     "Bytes at the peak of a run, by part, and what the device has."
@@ -72,6 +63,12 @@ class Memory:
         return sum(self.parts.values())
 
 
+def _budget(plan: Plan) -> int:
+    held = held_memory(plan)
+    loaded = sum(held[role] for role in ("teacher", "student") if getattr(getattr(plan, role), "model", None))
+    return memory.budget(plan.student.device, sum(held.values()) - loaded)
+
+
 def _writing(plan: Plan, answer: float) -> float:
     settings, student = plan.settings, plan.student
     writer = {"student": student, "teacher": plan.teacher, "you": None}[plan.method.writer]
@@ -79,7 +76,7 @@ def _writing(plan: Plan, answer: float) -> float:
         return 0
     rows = max(settings.batch_size, plan.taught_by.at_once if plan.taught_by and plan.method.writer == "teacher" else 1)
     row = memory.cache_bytes(writer.config, writer.dtype.itemsize) * (plan.lengths.longest + answer + 64)
-    cache = min(rows * row, max(row, 2 * memory.budget(writer.device)))
+    cache = min(rows * row, max(row, 2 * _budget(plan)))
     config = writer.config.get_text_config()
     folds = writer is student and settings.lora_rank and writer.device.type == "cpu" and writer.dtype.itemsize == 4
     return cache + (4 * max(0, writer.parameters - config.vocab_size * config.hidden_size) if folds else 0)
@@ -91,7 +88,7 @@ def _reading(plan: Plan, answer: float) -> float:
     token = memory.activation_bytes(student.config, student.dtype.itemsize, settings.activation_checkpointing)
     rows = settings.micro_batch_size
     if rows in ("auto", None):
-        parts = math.ceil(settings.batch_size * token * (lengths.prompt + answer) / memory.budget(student.device))
+        parts = math.ceil(settings.batch_size * token * (lengths.prompt + answer) / _budget(plan))
         rows = math.ceil(settings.batch_size / parts)
     rows, vocabulary = min(rows, settings.batch_size), student.chat.vocab_size
     tokens = max(rows * (lengths.prompt + answer) - (rows - 1) * lengths.opening, lengths.longest + answer)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WINDOW', 'Range', 'Lengths', 'Plan', 'teacher_for', 'make_plan']
 
-# %% ../../nbs/api/train/plan.ipynb #4cbb81eb
+# %% ../../nbs/api/train/plan.ipynb #486c6564
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from ..data.scores import Scorer, scorer
 from ..engine.reading import Transcript
 from ..engine.teachers import Teacher, as_teacher
 from ..errors import OdistillError
+from ..llm.adapters import adapter_size
+from ..llm.networks import skeleton
 from ..llm.outlines import Outline, describe
 from ..methods import METHODS, Method
 from ..settings import Settings
@@ -114,7 +116,7 @@ class _Request:
             )
         return found
 
-# %% ../../nbs/api/train/plan.ipynb #b3510962
+# %% ../../nbs/api/train/plan.ipynb #21c3704f
 class Plan(_Request):
     "A run that has not started."
 
@@ -129,6 +131,14 @@ class Plan(_Request):
         "The settings as the run will use them."
         size, rank = self.student.parameters, self.student.lora_rank
         return self.given.resolve(parameters=size, device=self.started["device"], rows=self.rows, adapter_rank=rank)
+
+    @cached_property
+    def trained(self) -> int:
+        "How many weights train."
+        student, rank = self.student, self.settings.lora_rank
+        if rank is None:
+            return student.parameters
+        return adapter_size(skeleton(student.config, student.model.network if student.model else None), rank)
 
     @property
     def validations(self) -> int:

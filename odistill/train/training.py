@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_models', 'train']
 
-# %% ../../nbs/api/train/training.ipynb #c1356c6b
+# %% ../../nbs/api/train/training.ipynb #84210cef
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -30,7 +30,7 @@ from .learner import Learner
 from .loop import loop, make_trainer
 from .plan import Plan
 from .processes import Team
-from .rules import require
+from .rules import heed, require, weight_findings
 from .runs import Run, load_run
 from .validation import kept_student, validate
 
@@ -117,7 +117,7 @@ def _last_word(plan: Plan, run: Run) -> None:
     elif run.best_step == 0:
         warn("No step validated as well as the starting student, so that is the result. Try a lower learning_rate.")
 
-# %% ../../nbs/api/train/training.ipynb #ce325a03
+# %% ../../nbs/api/train/training.ipynb #a1e54bb7
 def train(plan: Plan) -> Run:
     "Carry out a plan, or go on with it, or return the finished run that its folder holds."
     settings, out, team = plan.settings, out_folder(plan.settings), Team()
@@ -125,6 +125,8 @@ def train(plan: Plan) -> Run:
         start_run(out, settings.resume)
     team.first(lambda: require(plan))
     teacher, student = load_models(plan, datetime.fromisoformat(team.first(lambda: plan.started["on"])))
+    if plan.student.model is None:
+        team.first(lambda: heed(weight_findings(plan, student)))
     run, answers = _blank_run(plan, teacher, student), dict[int, Reply]()  # filled below, once the folder is open
     folder = Folder(out, plan, run, run_inputs(plan, teacher, student)) if out and team.leads else None
     trainer = make_trainer(plan, teacher, student, answers, team)

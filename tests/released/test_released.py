@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from ast import literal_eval
 
 import frozen
 import pytest
@@ -25,6 +26,9 @@ def breaks(old, new):
     if "members" in old:
         members = new["members"]
         return [name for name, was in old["members"].items() if name not in members or breaks(was, members[name])]
+    if "value" in old and old["value"].startswith("{'on_policy': ("):  # a method may gain settings, after its old ones
+        was, now = literal_eval(old["value"]), literal_eval(new["value"])
+        return [method for method, names in was.items() if now[method][: len(names)] != names]
     if "value" in old:
         return ["its value"] * (old != new)
     now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new["parameters"])}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['borrowed', 'Halves', 'opened', 'halves_of']
 
-# %% ../../../nbs/api/engine/fast/halves.ipynb #3a731ad6
+# %% ../../../nbs/api/engine/fast/halves.ipynb #d6c4b517
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,13 +16,26 @@ from torch import Tensor, nn
 
 from .packing import Growing, Opening, Packed, packed_attention
 from ...llm.models import Model
+from ...llm.quantized import not_repacking
 from ...llm.threads import turn_with
 
-# %% ../../../nbs/api/engine/fast/halves.ipynb #4dca1383
+# %% ../../../nbs/api/engine/fast/halves.ipynb #2ce68fd5
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    "cuDNN's attention builds a plan for each new length, and nearly every length of ours is new."
+    was = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if was:  # so that the last thread to leave never switches it off
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+
 @contextmanager
 def borrowed(network: nn.Module) -> Iterator[None]:
     "This thread's turn with a network, in evaluation mode. The owner's mode is back after the block."
-    with turn_with(network):
+    with turn_with(network), not_repacking(network), _without_cudnn():
         training = [module for module in network.modules() if module.training]
         try:
             for module in training:
@@ -92,12 +105,13 @@ def opened(halves: Halves, opening: Opening | None, prompts: Sequence[list[int]]
         opening.states = {layer: [states[:, :, :size] for states in pair] for layer, pair in alone.cache.items()}
     return opening
 
-# %% ../../../nbs/api/engine/fast/halves.ipynb #ac38241d
+# %% ../../../nbs/api/engine/fast/halves.ipynb #b47ff6be
 def _has_bare_head(model: Model) -> bool:
     halves = Halves(model)
     hidden = halves.hidden([[0]], [[0]])
     hidden = torch.linspace(-100, 100, hidden.shape[1]).to(hidden)[None]  # large, so that a cap shows
-    return torch.equal(halves.logits(hidden).float(), halves.head(hidden)[:, : halves.width].float())
+    whole, bare = halves.logits(hidden), halves.head(hidden)[:, : halves.width]  # perhaps on two GPUs
+    return torch.equal(whole.float().cpu(), bare.float().cpu())
 
 
 def _is_plain_transformer(network: Any) -> bool:
@@ -120,7 +134,7 @@ def _packs_exactly(model: Model, bare_head: bool) -> bool:
             fast = halves.logits(torch.cat([read, halves.states(packed)]))
         tolerance = max(1e-4, 8 * torch.finfo(model.network.dtype).eps) * plain.abs().max()
         every_layer = len(packed.cache) == model.network.config.get_text_config().num_hidden_layers
-        return every_layer and bool((fast - plain).abs().max() <= tolerance)
+        return every_layer and bool((fast.to(plain.device) - plain).abs().max() <= tolerance)
     except Exception:  # however a family fails to take part, the plain route still serves it
         return False
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['for_writing', 'for_reading', 'recomputing']
 
-# %% ../../../nbs/api/engine/fast/layers.ipynb #53f92f01
+# %% ../../../nbs/api/engine/fast/layers.ipynb #329e8e33
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ...llm.networks import text_decoder
 from ...stopping import uninterrupted
 
 # %% ../../../nbs/api/engine/fast/layers.ipynb #e05b9917
@@ -101,8 +102,8 @@ def for_reading(network: nn.Module) -> AbstractContextManager[None]:
 
     return _lend(network, make)
 
-# %% ../../../nbs/api/engine/fast/layers.ipynb #d1e58483
+# %% ../../../nbs/api/engine/fast/layers.ipynb #ca02799c
 def recomputing(network: nn.Module) -> AbstractContextManager[None]:
     "Activation checkpointing of each layer in the network's stack."
-    stack = set(next((module for module in network.modules() if isinstance(module, nn.ModuleList)), ()))
+    stack = set(next((part for part in text_decoder(network).modules() if isinstance(part, nn.ModuleList)), ()))
     return _lend(network, lambda m: partial(checkpoint, m.forward, use_reentrant=False) if m in stack else None)

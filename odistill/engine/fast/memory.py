@@ -11,10 +11,14 @@ from typing import Any
 
 import torch
 
-# %% ../../../nbs/api/engine/fast/memory.ipynb #52e20852
-def budget(device: torch.device) -> int:
-    "Bytes for the activations of one micro-batch, or for the sampler's cache."
-    return torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 750_000_000
+# %% ../../../nbs/api/engine/fast/memory.ipynb #d147a16c
+def budget(device: torch.device, coming: float = 0) -> int:
+    "Bytes for the activations of one micro-batch, or for the sampler's cache, once `coming` more are loaded."
+    if device.type != "cuda":
+        return 750_000_000
+    free, total = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch's own spare blocks
+    return max(2**26, int(min(total / 5, (free - coming) / 3)))
 
 
 def chunk_tokens(vocab_size: int, device: torch.device) -> int:
@@ -22,21 +26,33 @@ def chunk_tokens(vocab_size: int, device: torch.device) -> int:
     return max(1, (2**26 if device.type == "cuda" else 7_500_000) // vocab_size)
 
 
+def _layers(config: Any) -> list[Any]:
+    config = config.get_text_config()
+    return (
+        [*config.per_layer_config]
+        if getattr(config, "is_heterogeneous", False)
+        else [config] * config.num_hidden_layers
+    )
+
+
 def activation_bytes(config: Any, itemsize: int = 4, checkpointing: bool = False) -> int:
     "Roughly what the backward pass keeps for one token."
-    config = config.get_text_config()
-    width, layers = config.hidden_size, config.num_hidden_layers
-    inner = getattr(config, "intermediate_size", None)
-    layer = 10 * width + 3 * (inner if isinstance(inner, int) else 4 * width)
-    return itemsize * (layers * width + layer if checkpointing else layers * layer)
+    width, inner = (
+        config.get_text_config().hidden_size,
+        [getattr(c, "intermediate_size", None) for c in _layers(config)],
+    )
+    layers = [10 * width + 3 * (size if isinstance(size, int) else 4 * width) for size in inner]
+    return itemsize * (len(layers) * width + max(layers) if checkpointing else sum(layers))
 
 
 def cache_bytes(config: Any, itemsize: int = 4) -> int:
     "The keys and values of one token."
-    config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * itemsize * config.num_hidden_layers * size * (getattr(config, "num_key_value_heads", None) or heads)
+    total = 0
+    for layer in _layers(config):
+        heads = getattr(layer, "num_attention_heads", 1)
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        total += 2 * itemsize * size * (getattr(layer, "num_key_value_heads", None) or heads)
+    return total
 
 # %% ../../../nbs/api/engine/fast/memory.ipynb #9ed57f64
 def parts(sizes: list[int], limit: float) -> list[slice]:

@@ -24,7 +24,15 @@ class Opening:
     tokens: list[int]
     states: dict[Any, list[Tensor]] = field(default_factory=dict)
 
-# %% ../../../nbs/api/engine/fast/packing.ipynb #c6f6812d
+# %% ../../../nbs/api/engine/fast/packing.ipynb #f7b0eab9
+def _grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    if not query.is_cpu:
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, 0.0, mask is None, scale=scale, enable_gqa=query.is_cpu
+    )
+
+# %% ../../../nbs/api/engine/fast/packing.ipynb #6ea9a23c
 class Packed:
     "Rows of token ids as a flat list in which each distinct prefix appears once."
 
@@ -64,7 +72,7 @@ class Packed:
             key, value = (torch.cat(parts, 2) for parts in zip(kept, (key, value), strict=True))
             mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(self.skipped)
         self.remember(layer, key, value)
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, 0.0, mask is None, scale=scale, enable_gqa=True)
+        mixed = _grouped_attention(query, key, value, mask, scale)
         return mixed.transpose(1, 2).flatten(0, 1).index_select(0, self.cells.to(mixed.device))[None]
 
     def remember(self, layer: Any, key: Tensor, value: Tensor) -> None:

@@ -1,0 +1,175 @@
+"""The shapes of public data sets: all that changes a row's meaning is read, or told, or refused."""
+
+import json
+import warnings
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+from odistill import Example, OdistillError, read_prompts
+
+USER, REPLY = {"role": "user", "content": "6+7?"}, {"role": "assistant", "content": "13"}
+BAD = {"role": "assistant", "content": "Go away."}
+
+
+def told(source, **how):
+    """The examples, and the one warning if there was any."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        examples = read_prompts(source, **how)
+        assert read_prompts(examples) == examples
+    assert len(seen) <= 1
+    return examples, "".join(str(each.message) for each in seen)
+
+
+def texts(examples):
+    return [[*(turn["content"] for turn in example.messages), example.answer] for example in examples]
+
+
+KILNS = ["Hot?\n\nA. pond\nB. kiln", "B"]
+SHAPES = {
+    "history": ({"instruction": "Sunday?", "output": "Ten.", "history": [["When?", "Eight."]], "system": "Be brief."},
+                ["Be brief.", "When?", "Eight.", "Sunday?", "Ten."]),
+    "history as turns": ({"query": "More?", "history": [USER, REPLY]}, ["6+7?", "13", "More?", None]),
+    "choices": ({"question": "Hot?", "choices": ["pond", "kiln"], "answer": "B"}, KILNS),
+    "ARC": ({"question": "Hot?", "choices": {"text": ["pond", "kiln"], "label": ["A", "B"]}, "answerKey": "B"}, KILNS),
+    "options": ({"question": "Hot?", "options": {"A": "pond", "B": "kiln"}, "answer": "B"}, KILNS),
+    "choices already asked": ({"question": KILNS[0], "choices": ["pond", "kiln"], "answer": "B"}, KILNS),
+    "numbers to choose": ({"question": "1+0?", "choices": ["1", "2"], "answer": "1"}, ["1+0?\n\nA. 1\nB. 2", "1"]),
+    "passage": ({"question": "Open?", "passage": "It is shut.", "answer": "no"}, ["Open?\n\nIt is shut.", "no"]),
+    "instances": ({"instruction": "Odd?", "instances": [{"input": "a, 1", "output": "1"}]}, ["Odd?\n\na, 1", "1"]),
+    "MT-Bench, one turn": ({"turns": ["6+7?"], "reference": ["13"]}, ["6+7?", "13"]),
+    "verl": ({"prompt": [USER], "reward_model": {"style": "rule", "ground_truth": "13"}}, ["6+7?", "13"]),
+    "chosen text": ({"prompt": "6+7?", "chosen": "13"}, ["6+7?", "13"]),
+    "chosen turn": ({"conversations": [USER], "chosen": {"from": "gpt", "value": "13"}}, ["6+7?", "13"]),
+    "chosen conversation": ({"prompt": "6+7?", "chosen": [USER, REPLY]}, ["6+7?", "13"]),
+    "chosen alone": ({"chosen": [USER, REPLY]}, ["6+7?", "13"]),
+    "messages": ({"messages": [USER, REPLY | {"weight": 1}], "tools": [], "images": None}, ["6+7?", "13"]),
+    "typed parts": ({"messages": [USER | {"content": [{"type": "text", "value": "6+7?"}]}]}, ["6+7?", None]),
+    "bad earlier": ({"messages": [USER, BAD | {"weight": 0}, USER, REPLY]}, ["6+7?", "Go away.", "6+7?", "13"]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_shape_is_read_alike_from_memory_json_parquet_and_csv(shape, tmp_path):
+    row, expected = SHAPES[shape]
+    (tmp_path / "a.jsonl").write_text(json.dumps(row), encoding="utf-8")
+    pd.DataFrame([row]).to_csv(tmp_path / "lists.csv")
+    pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
+    pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "arrays.csv")
+    for source in [[row], pd.read_parquet(tmp_path / "a.parquet"), *tmp_path.iterdir()]:
+        examples, said = told(source)
+        assert (texts(examples), said) == ([expected], ""), source
+
+
+def test_nested_inputs():
+    rows = [
+        {"instruction": "Add.", "instances": [{"input": "1, 2", "output": "3"}, {"input": "", "output": "0"}]},
+        {"inputs": {"question": "6+7?"}, "outputs": {"answer": "13"}},
+        {"instruction": "Greet.", "input": {"name": "Ann", "city": "Oslo"}},
+    ]
+    expected = [["Add.\n\n1, 2", "3"], ["Add.", "0"], ["6+7?", "13"], ["Greet.\n\nname: Ann\ncity: Oslo", None]]
+    assert texts(read_prompts(rows)) == expected
+
+
+@pytest.mark.parametrize("answers, first", [([1, 0], 0), ([2, 1], 1)])
+def test_an_answer_that_is_a_position_becomes_its_letter(answers, first):
+    examples, said = told([{"question": "Hot?", "choices": ["1", "kiln"], "answer": answer} for answer in answers])
+    assert [example.answer for example in examples] == ["B", "A"] and f"counted from {first}" in said
+
+
+def test_only_the_first_of_mt_benchs_turns_is_asked():
+    examples, said = told([{"turns": ["6+7?", "Double it."], "reference": ["13", "26"]}])
+    assert texts(examples) == [["6+7?", "13"]] and "Only the first question" in said
+
+
+def test_a_dotted_path_reaches_into_a_row():
+    row = {"item": {"asked": ["6+7?"]}, "gold": {"sum": 13}, "a.b": "flat"}
+    assert texts(told([row], prompt_column="item.asked.0", answer_column="gold.sum")[0]) == [["6+7?", "13"]]
+    assert texts(told([row], prompt_column="a.b")[0]) == [["flat", None]]
+    with pytest.raises(OdistillError, match="No column 'gold.total'"):
+        read_prompts([row], prompt_column="a.b", answer_column="gold.total")
+
+
+def test_a_named_prompt_column_is_read_alone_and_says_what_it_leaves_out():
+    row = {"instruction": "Translate", "input": "hola", "output": "hi"}
+    examples, said = told([row], prompt_column="instruction")
+    assert texts(examples) == [["Translate", "hi"]] and "leave out 'input'" in said
+    assert not told([row | {"input": ""}], prompt_column="instruction")[1]
+
+
+def test_ignored_columns_are_named_once_and_kept():
+    examples, said = told([{"prompt": "a", "id": n, "passage": "p", "empty": None} for n in range(50)])
+    assert said.count("'id'") == said.count("'passage'") == 1 and "empty" not in said
+    assert examples[7].prompt == "a" and examples[7].fields == {"id": 7, "passage": "p", "empty": None}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER, BAD | {"weight": 0}]},
+        {"messages": [USER, BAD | {"loss": False}]},
+        {"messages": [USER, BAD | {"loss_weight": 0.0}]},
+        {"messages": [USER, BAD], "label": False},
+        {"messages": [USER, BAD], "kto_tag": False},
+        {"prompt": "6+7?", "completion": "Go away.", "label": "False"},
+        {"prompt": [USER], "completion": [BAD | {"weight": "0"}]},
+    ],
+)
+def test_a_rejected_answer_is_never_a_target(row):
+    examples, said = told([row, {"messages": [USER, REPLY]}])
+    assert texts(examples) == [["6+7?", "13"]] and "1 of 2 answers are marked" in said
+    assert texts(told([row])[0]) == [["6+7?", None]]
+
+
+TOOL = {"type": "function", "function": {"name": "add"}}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER], "tools": [TOOL]},
+        {"messages": [USER], "functions": json.dumps([{"name": "add"}])},
+        {"messages": [USER], "apis": [TOOL]},
+        {"messages": [USER], "images": ["kiln"]},
+        {"question": "What is it?", "figure": "plots/kiln.PNG"},
+        {"question": "What is it?", "scan": Image.new("RGB", (1, 1))},
+        {"question": "What is it?", "extra": {"page": {"bytes": b"\x89PNG", "path": None}}},
+        {"messages": [USER | {"images": ["aGk="]}]},
+        {"messages": [USER, REPLY | {"function_call": {"name": "add"}}]},
+        {"messages": [USER, REPLY | {"tool_calls": [TOOL]}]},
+    ],
+)
+def test_tools_and_images_are_refused_under_any_key(row):
+    with pytest.raises(OdistillError, match="row 1.*tools or images"):
+        read_prompts([row])
+
+
+def test_words_about_tools_and_images_are_only_words():
+    row = {"question": "Open a.png", "answer": "b.png", "tool": "hammer", "has_image": False}
+    assert texts(told([row])[0]) == [["Open a.png", "b.png"]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *({"messages": [USER, REPLY | {key: "6+4+3"}]} for key in ("reasoning_content", "thinking", "reasoning")),
+        {
+            "messages": [
+                USER,
+                REPLY | {"content": [{"type": "thinking", "thinking": "6+4+3"}, {"type": "text", "text": "13"}]},
+            ]
+        },
+        {"prompt": "6+7?", "answer": "13", "reasoning_content": "6+4+3"},
+        {"prompt": "6+7?", "answer": "<think>6+4+3</think>13"},
+        {"prompt": "6+7?", "answer": "6+4+3\n</think>\n\n13"},
+    ],
+)
+def test_reasoning_is_a_field_of_its_own(row):
+    assert told([row]) == ([Example([USER], "13", reasoning="6+4+3")], "")
+
+
+def test_a_conversation_that_pandas_cut_short_is_refused():
+    with pytest.raises(OdistillError, match="cut short"):
+        read_prompts([{"messages": "[{'role': 'user', 'content': 'What is the dif..."}])

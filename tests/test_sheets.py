@@ -1,0 +1,142 @@
+"""Headers, encodings, joined files and workbooks."""
+
+import csv
+import io
+import random
+import tracemalloc
+import warnings
+import zipfile
+
+import openpyxl
+import pytest
+
+from odistill import OdistillError, OdistillWarning, read_prompts
+from odistill.cli import main
+
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.filterwarnings("ignore:.*in no prompt or answer")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="a.csv", **how):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [(example.prompt, example.answer) for example in read_prompts(tmp_path / name, **how)]
+
+    return read
+
+
+def test_no_data_row_is_ever_elected_header(read):
+    rng, words = random.Random(0), ["question", "system", "answer", "text", "prompt", "bug", "web"]
+    for _ in range(300):
+        header = rng.choice([["prompt", "type", "area"], ["", "text", "label"], ["kind", "Question"], ["", "text"]])
+        column = next(at for at, name in enumerate(header) if name.lower() in words)
+        rows = [[rng.choice(words) for _ in header] for _ in range(rng.randint(1, 25))]
+        for number, row in enumerate(rows):
+            row[column] = f"Ticket {number}"
+        table = io.StringIO()
+        csv.writer(table, delimiter=rng.choice(",;\t")).writerows([*rng.choice([[], [["Our list"]]]), header, *rows])
+        assert read(table.getvalue()) == [(row[column], None) for row in rows], table.getvalue()
+
+
+def test_an_unknown_header_is_not_passed_over_for_a_data_row(read):
+    text = "Ticket,Kind,Team\nRefund?,complaint,billing\nLog in?,question,web\nIt crashes,bug,system\n"
+    with pytest.raises(OdistillError, match=r"among \['Ticket', 'Kind', 'Team'\]"):
+        read(text)
+    assert [prompt for prompt, _ in read(text, prompt_column="Ticket")] == ["Refund?", "Log in?", "It crashes"]
+
+
+@pytest.mark.parametrize("title", ["Questions\n", "Questions,\n,\n", "System,Helpdesk\n\n", "Exported by:,us\n"])
+def test_a_title_is_passed_over(read, title):
+    assert read(f"{title}Question,Answer\nWhy?,So\n") == [("Why?", "So")]
+
+
+def test_joined_excel_files(read):
+    parts = [
+        'sep=;\r\n"prompt";"answer"\r\na;1\r\n',
+        'sep=;\r\n"prompt";"answer"\r\nb;2\r\n',
+        "Answer;Prompt\r\n3;c\r\n",
+    ]
+    assert read(b"".join(part.encode("utf-8-sig") for part in parts) + b"\x1a") == [("a", "1"), ("b", "2"), ("c", "3")]
+
+
+LEGACY = {"shift_jis": "返金は?", "gbk": "你好", "cp1251": "Что такое EBIT?", "cp1250": "Kiedy płatność?"}
+
+
+@pytest.mark.parametrize("encoding", [*LEGACY, "cp1252"])
+@pytest.mark.parametrize("english", [0, 200])
+def test_a_file_that_is_not_unicode_is_told_once_or_read_as_named(read, encoding, english):
+    rows = [*(f"Invoice {n}?" for n in range(english)), LEGACY.get(encoding, "Café?")]
+    text = "\r\n".join(["prompt", *rows])
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assumed = read(text.encode(encoding))[-1][0]
+    [warning] = seen
+    assert f"read as cp1252. Line {english + 2} then says {assumed!r}" in str(warning.message)
+    assert (assumed == rows[-1]) == (encoding == "cp1252")
+    for saved_as in (encoding, "utf-8", "utf-16"):
+        assert read(text.encode(saved_as), encoding=encoding) == [(row, None) for row in rows]
+
+
+def test_an_encoding_that_does_not_fit_is_refused(read):
+    mixed = "prompt\n¿Qué año?\n".encode() + "Café?".encode("cp1252")
+    with pytest.warns(OdistillWarning, match="Â¿QuÃ©"):
+        read(mixed)
+    with pytest.raises(OdistillError, match="not utf-8 throughout: see line 3"):
+        read(mixed, encoding="utf-8")
+    for name in ("klingon", "base64", 7):
+        with pytest.raises(OdistillError, match="no encoding"):
+            read(mixed, encoding=name)
+    assert read("prompt\nhi".encode("utf-16-le"), encoding="utf-16-le") == [("hi", None)]
+
+
+def test_the_encoding_flag_serves_every_file_of_a_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("question,passage,answer\nЧто?,Это.,1\n", encoding="cp1251")
+    (tmp_path / "note.txt").write_text("Кратко.", encoding="cp1251")
+    note = ["--teacher-note-file", "note.txt", "--teacher-note-column", "passage", "--encoding", "cp1251"]
+    assert main(["evaluate", "a.csv", "--teacher", "tiny", "--max-tokens", "2", *note]) == 0
+    assert main(["check", "a.csv", "--teacher", "tiny", "--student", "tiny", "--watch", "a.csv", *note]) == 0
+    assert main(["check", "note.txt", "--student", "tiny", "--method", "finetune", "--documents", *note[-2:]]) == 0
+    out, err = capsys.readouterr()
+    assert "'Что?'" in out and "not Unicode" not in err
+
+
+def workbook(rows, *edits, far=None):
+    """As openpyxl writes it, with `edits` to its XML."""
+    book, file, edited = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    for row in [["prompt", "answer"], *rows]:
+        book.active.append(row)
+    if far:
+        book.active[far].number_format = "0.00"
+    book.save(file)
+    with zipfile.ZipFile(file) as old, zipfile.ZipFile(edited, "w") as new:
+        for name in old.namelist():
+            text = old.read(name).decode().replace("<v />", "<v></v>").replace("<v/>", "<v></v>")
+            for before, after in edits:
+                text = text.replace(before, after)
+            new.writestr(name, text)
+    return edited.getvalue()
+
+
+@pytest.mark.parametrize("value", ["", "0"], ids=["openpyxl", "XlsxWriter"])
+def test_a_formula_with_no_saved_value_is_its_text(read, value):
+    content = workbook([["Total?", "=SUM(A1:A9)"], ['="q"&2', "=1+1"]], ("<v></v>", f"<v>{value}</v>"))
+    with pytest.warns(OdistillWarning, match="3 formulas have no saved value.*B2"):
+        assert read(content, "a.xlsx") == [("Total?", "=SUM(A1:A9)"), ('="q"&2', "=1+1")]
+
+
+def test_a_formula_with_a_saved_value_is_that_value(read):
+    saved = [(' fullCalcOnLoad="1"', ""), ("1-1</f><v>", "1-1</f><v>0"), ('<c r="B3"', '<c r="B3" t="str"')]
+    assert read(workbook([["a", "=1-1"], ["b", '=""']], *saved), "a.xlsx") == [("a", "0"), ("b", None)]
+
+
+def test_excels_line_ends(read):
+    assert read(workbook([["one_x000D_\ntwo_x000D_three", "a_x1"]]), "a.xlsx") == [("one\ntwo\nthree", "a_x1")]
+
+
+def test_a_formatted_far_cell_costs_little_memory(read):
+    content = workbook([["a", "1"]], far="XFD20000")
+    tracemalloc.start()
+    rows, peak = read(content, "a.xlsx"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == [("a", "1")] and peak < 20e6
