@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config, TrainerCallback
+from gpu import qwen_shaped
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import odistill as od
 
@@ -20,10 +21,6 @@ TOKENS, RANK, RATE = 64, 16, 3e-4
 PROMPTS = [example.messages for example in od.read_prompts(Path(__file__).with_name("prompts.jsonl"))]
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
-QWEN = {  # width, inner width, layers, heads
-    TEACHER: (2048, 11008, 36, 16),
-    STUDENT: (896, 4864, 24, 14),
-}
 
 
 def now() -> float:
@@ -37,23 +34,16 @@ def peak_gb() -> float:
     return (torch.cuda.max_memory_allocated() if GPU else resident) / 1e9
 
 
-def qwen_shaped(name: str, layers: int | None = None) -> Any:
-    "Random weights in the shape of Qwen2.5 3B (the teacher) or 0.5B (the student)."
-    width, inner, depth, heads = QWEN[name]
-    shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers or depth}
-    shape |= {"num_attention_heads": heads, "num_key_value_heads": 2, "vocab_size": 151_936}
-    with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(Qwen2Config(**shape, tie_word_embeddings=True), dtype=DTYPE)
-
-
 def networks(pair: str) -> tuple[Any, Any, Any]:
     "The teacher, the student and the tokenizer, loaded the same way for both libraries."
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(STUDENT)
     if pair == "qwen":
         tokenizer.add_tokens([f"<spare{number}>" for number in range(151_936 - len(tokenizer))])
-        return qwen_shaped(TEACHER), qwen_shaped(STUDENT), tokenizer
-    teacher, student = (AutoModelForCausalLM.from_pretrained(n, dtype=DTYPE, device_map=DEVICE) for n in QWEN)
+        return qwen_shaped("teacher", DEVICE, DTYPE), qwen_shaped("student", DEVICE, DTYPE), tokenizer
+    teacher, student = (
+        AutoModelForCausalLM.from_pretrained(n, dtype=DTYPE, device_map=DEVICE) for n in (TEACHER, STUDENT)
+    )
     return teacher, student, tokenizer
 
 
@@ -180,8 +170,8 @@ def loss_memory(tokens: int) -> dict[str, Any]:
     from odistill.engine.fast.halves import Halves
 
     halves = []
-    for name in (STUDENT, STUDENT):
-        network = qwen_shaped(name, layers=1).requires_grad_(False)
+    for _ in range(2):
+        network = qwen_shaped("student", DEVICE, DTYPE, layers=1).requires_grad_(False)
         model: Any = SimpleNamespace(network=network, device=network.device, vocab_size=151_936)
         halves.append(Halves(model, bare_head=True))
     base = (torch.cuda.memory_allocated() if GPU else psutil.Process().memory_info().rss) / 1e9

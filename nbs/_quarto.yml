@@ -44,6 +44,7 @@ website:
           - guides/install.ipynb
           - guides/commands.ipynb
           - guides/data.ipynb
+          - guides/models.ipynb
           - guides/checking.ipynb
           - guides/settings.ipynb
           - guides/evaluation.ipynb

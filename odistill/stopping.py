@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-# %% ../nbs/api/stopping.ipynb #61dcdc1e
+# %% ../nbs/api/stopping.ipynb #fa2dd856
 @dataclass
 class _Memory:
     pressed: int | None = None  # the signal
@@ -33,7 +33,7 @@ _memory = _Memory()
 
 def _place() -> Any:
     "IPython's shell, or else the code of the script, or of the statement at Python's prompt, that is running."
-    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+    if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
         return shell
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("<module>", "__main__"):

@@ -33,9 +33,8 @@ def test_every_requirement_has_a_pin_within_its_range():
         assert pins[requirement.name] in requirement.specifier
 
 
-def test_the_library_imports_only_what_a_plain_install_brings():
-    """The installs below borrow this environment's packages, so they cannot notice a development-only import."""
-    waiting, brought = declared("odistill", "requirements"), set()
+def brought_by(requirements):
+    waiting, brought = list(requirements), set()
     while waiting:
         requirement = waiting.pop()
         name, marker = canonicalize_name(requirement.name), requirement.marker
@@ -45,6 +44,12 @@ def test_the_library_imports_only_what_a_plain_install_brings():
                 waiting += map(Requirement, requires(name) or [])
             except PackageNotFoundError:
                 pass
+    return brought
+
+
+def test_the_library_imports_only_what_a_plain_install_brings():
+    """The installs below borrow this environment's packages, so they cannot notice a development-only import."""
+    brought = brought_by(declared("odistill", "requirements")) | {"bitsandbytes"}  # only for weights that it made
     imported, providers = set(), packages_distributions()
     for file in ROOT.glob("odistill/**/*.py"):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import peft
 import pytest
@@ -141,6 +143,7 @@ def test_an_adapter_on_experts_is_counted():
 
 
 def in_bits(folder, **how):
+    pytest.importorskip("bitsandbytes", reason="test_elsewhere.py installs it")
     random_model(hidden_size=64, intermediate_size=128).save(folder)
     scheme = tf.BitsAndBytesConfig(**how)
     return tf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=scheme, device_map="cpu")
@@ -216,6 +219,16 @@ def test_an_end_token_that_lora_cannot_reach_is_reported(tmp_path):
     assert warned(student, lora_rank=4) and not warned(student, lora_rank=None)
     with pytest.warns(od.OdistillWarning, match=r"<\|end\|>, a token that it was never trained on.*lora_rank=None"):
         od.finetune(ROWS, student=student.save(tmp_path), lora_rank=4, **QUICK)
+
+
+def test_mistral_keeps_its_chat_template_beside_mistral_common(tmp_path):
+    package = Path(pytest.importorskip("mistral_common", reason="test_elsewhere.py installs it").__file__).parent
+    model = random_model("mistral")
+    shutil.copy(package / "data/tekken_240911.json", model.save(tmp_path) / "tekken.json")
+    assert type(tf.AutoTokenizer.from_pretrained(tmp_path)).__name__ == "MistralCommonBackend"
+    assert od.load(tmp_path).ask("Hi", max_tokens=4) == model.ask("Hi", max_tokens=4)
+    with pytest.raises(od.OdistillError, match="no chat template to run"):
+        od.load(model.network, tf.AutoTokenizer.from_pretrained(tmp_path))
 
 
 @pytest.mark.slow

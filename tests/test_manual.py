@@ -51,3 +51,19 @@ def test_the_guides_route_leads_from_a_messy_spreadsheet_to_a_model(tmp_path, mo
     prompts = od.tiny.prompts(5, seed=1)
     assert od.load("my-model").ask(prompts) == od.load("runs/on").ask(prompts)
     assert Path("scores.html").is_file()
+
+
+@pytest.mark.slow
+def test_the_trl_guides_example_is_the_same_run_in_both(tmp_path, monkeypatch):
+    """As written, but for one step."""
+    monkeypatch.chdir(tmp_path)
+    names, (inputs, theirs, ours) = {}, blocks("guides/trl.ipynb", "python")
+    exec("\n".join([inputs, "steps = 1", theirs, ours]), names)
+    trainer, run = names["trainer"], names["run"]
+    adapters = [model.active_peft_config for model in (trainer.model, run.student.network)]
+    assert [(adapter.r, adapter.lora_alpha) for adapter in adapters] == [(16, 32)] * 2
+    assert [model.name_or_path for model in trainer.teacher_models.values()] == [run.models["teacher"]["name"]]
+    assert trainer.state.global_step == 1
+    assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(
+        run.history[0]["loss"], rel=0.5
+    )  # other samples

@@ -122,7 +122,7 @@ def _read_hub(name: str) -> Rows:
             "For another split or configuration, pass the result of datasets.load_dataset."
         ) from error
 
-# %% ../../nbs/api/data/formats.ipynb #b6bd3b06
+# %% ../../nbs/api/data/formats.ipynb #abd15e85
 def read_rows(source: Any, layout: Layout) -> Rows:
     "The rows of a file, hub data set, DataFrame or iterable."
     if isinstance(source, str) and source.startswith("sample:"):
@@ -138,7 +138,7 @@ def read_rows(source: Any, layout: Layout) -> Rows:
             raise OdistillError(
                 f"{str(source)[:60]!r} is not a file name. Prompts typed in code go in a list."
             ) from None
-    if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
+    if (pandas := sys.modules.get("pandas")) and isinstance(source, pandas.DataFrame):
         if not source.columns.is_unique:
             raise OdistillError(f"The DataFrame's columns {list(source.columns)} repeat a name. Rename or remove one.")
         filled = source.dropna(how="all").astype(object)

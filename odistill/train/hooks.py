@@ -173,7 +173,7 @@ class LivePlot(Hook):
         if self.output is not None:
             self.output.update({}, raw=True)
 
-# %% ../../nbs/api/train/hooks.ipynb #896908c7
+# %% ../../nbs/api/train/hooks.ipynb #890539dd
 @dataclass
 class Callback(Hook):
     "The `callback` setting."
@@ -188,6 +188,6 @@ def make_hooks(plan: Plan, run: Run, student: Model, teacher: Model | None, save
     "The hooks that the plan's settings ask for, in the order in which they hear."
     progress, callback = plan.settings.progress, plan.settings.callback
     hooks = [WarningSigns(plan, run), Watcher(plan, run, student, teacher), saver, ColdStart(plan, student, teacher)]
-    in_notebook = "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    in_notebook = (ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel")
     hooks += [Bar(run) if progress else None, LivePlot(run) if progress and in_notebook else None]
     return [hook for hook in [*hooks, None if callback is None else Callback(callback)] if hook is not None]
