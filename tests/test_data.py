@@ -130,7 +130,7 @@ def test_a_title_that_could_be_the_header_is_reported(write):
 
 
 def test_a_workbook_gives_what_its_author_saw(write):
-    answers = [7, 0.15, 1.5, 12, datetime.datetime(2025, 3, 1), "text"]
+    answers = [7, 0.145, 1.495, 12, datetime.datetime(2025, 3, 1), "text"]
     rows = [["Our questions"], [], ["Question", "Answer"], *(["q", answer] for answer in answers)]
     file = write("a.xlsx", workbook({"Notes": [["Read me"]], "Data": rows}, {"B4": "000", "B5": "0%", "B6": "0.00"}))
     assert [answer for _, answer in pairs(file)] == ["007", "15%", "1.50", "12", "2025-03-01", "text"]

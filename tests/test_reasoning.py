@@ -116,3 +116,15 @@ def test_a_passage_that_the_student_reads_too_is_told():
     assert "the student reads it" in str(od.check(rows, teacher=noted, student=student).warnings)
     apart = od.read_prompts(rows, prompt_column="question")
     assert "the student reads it" not in str(od.check(apart, teacher=noted, student=student).warnings)
+
+
+def test_a_functions_reply_that_ends_inside_its_thought_is_cut():
+    run = od.off_policy(["q"], teacher=lambda turns: "<think>maybe 4", student=model("qwen3"), **ONCE)
+    assert run.teacher_answers == [{"index": 0, "prompt": "q", "answer": "", "truncated": True, "reasoning": "maybe 4"}]
+    assert run.history[0]["tokens"] == len("?\nmaybe 4")
+
+
+def test_a_switch_for_thinking_that_misses_is_told():
+    ignored = od.check([ROW], student=model("gptoss", enable_thinking=False), method="finetune")
+    uneven = od.check(["q"], teacher=model("qwen3", enable_thinking=False), student=model("qwen3"))
+    assert "still thinks" in str(ignored.warnings) and "the same chat_options" in str(uneven.warnings)

@@ -36,7 +36,10 @@ SHAPES = {
     "ARC": ({"question": "Hot?", "choices": {"text": ["pond", "kiln"], "label": ["A", "B"]}, "answerKey": "B"}, KILNS),
     "options": ({"question": "Hot?", "options": {"A": "pond", "B": "kiln"}, "answer": "B"}, KILNS),
     "choices already asked": ({"question": KILNS[0], "choices": ["pond", "kiln"], "answer": "B"}, KILNS),
-    "numbers to choose": ({"question": "1+0?", "choices": ["1", "2"], "answer": "1"}, ["1+0?\n\nA. 1\nB. 2", "1"]),
+    "numbers to choose": ({"question": "4+4?", "choices": ["8", "9"], "answer": "8"}, ["4+4?\n\nA. 8\nB. 9", "8"]),
+    "lettered": ({"question": "Hot?", "options": ["A)pond", "B)kiln"], "answer": "B"}, KILNS),
+    "history with the question": ({"query": "6+7?", "history": [USER]}, ["6+7?", None]),
+    "an empty list as input": ({"instruction": "Sort.", "input": "[]"}, ["Sort.\n\n[]", None]),
     "passage": ({"question": "Open?", "passage": "It is shut.", "answer": "no"}, ["Open?\n\nIt is shut.", "no"]),
     "instances": ({"instruction": "Odd?", "instances": [{"input": "a, 1", "output": "1"}]}, ["Odd?\n\na, 1", "1"]),
     "MT-Bench, one turn": ({"turns": ["6+7?"], "reference": ["13"]}, ["6+7?", "13"]),
@@ -73,7 +76,7 @@ def test_nested_inputs():
     assert texts(read_prompts(rows)) == expected
 
 
-@pytest.mark.parametrize("answers, first", [([1, 0], 0), ([2, 1], 1)])
+@pytest.mark.parametrize("answers, first", [([1, 0], 0), ([2, 1], 1), (["1.0", "0.0"], 0)])
 def test_an_answer_that_is_a_position_becomes_its_letter(answers, first):
     examples, said = told([{"question": "Hot?", "choices": ["1", "kiln"], "answer": answer} for answer in answers])
     assert [example.answer for example in examples] == ["B", "A"] and f"counted from {first}" in said
@@ -147,7 +150,8 @@ def test_tools_and_images_are_refused_under_any_key(row):
 
 
 def test_words_about_tools_and_images_are_only_words():
-    row = {"question": "Open a.png", "answer": "b.png", "tool": "hammer", "has_image": False}
+    row = {"question": "Open a.png", "answer": "b.png", "tool": "hammer", "has_image": "N", "video": "Lesson 3"}
+    row |= {"model": {"name": "big", "parameters": 7}, "function": {"name": "add"}, "train": 0, "loss": 0.0}
     assert texts(told([row])[0]) == [["Open a.png", "b.png"]]
 
 
@@ -173,3 +177,42 @@ def test_reasoning_is_a_field_of_its_own(row):
 def test_a_conversation_that_pandas_cut_short_is_refused():
     with pytest.raises(OdistillError, match="cut short"):
         read_prompts([{"messages": "[{'role': 'user', 'content': 'What is the dif..."}])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        [USER | {"content": "Hi"}, REPLY],
+        USER,
+        [{"role": "CEO"}],
+        [{"from": "Paris", "to": "Rome"}],
+        [{"content": "milk"}],
+    ],
+)
+def test_an_answer_that_is_json_stays_as_it_is(answer):
+    assert texts(read_prompts([{"prompt": "6+7?", "answer": json.dumps(answer)}])) == [["6+7?", json.dumps(answer)]]
+
+
+def test_a_completion_of_several_turns_follows_its_prompt():
+    assert texts(read_prompts([{"prompt": [USER], "completion": [BAD, USER, REPLY]}])) == [
+        ["6+7?", "Go away.", "6+7?", "13"]
+    ]
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("options", {"temperature": 0.2}),
+        ("choices", [{"index": 0}]),
+        ("history", ["edited", "saved"]),
+        ("reward_model", {"ground_truth": {"target": 3}}),
+    ],
+)
+def test_a_known_column_of_an_unknown_shape_is_told_and_left(name, value):
+    examples, said = told([{"prompt": "a", name: value}])
+    assert texts(examples) == [["a", None]] and repr(name) in said
+
+
+def test_a_false_label_beside_no_is_the_answer_itself():
+    rows = [{"question": "Open?", "answer": "No", "label": False, "input": pd.NA}]
+    assert texts(told(rows)[0]) == [["Open?", "No"]]

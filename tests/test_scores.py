@@ -145,6 +145,10 @@ WORKED = "7 crates hold 7*6=<<7*6=42>>42 jars.\n#### 42"
         ("#### -3", "10-3", 0),
         ("#### -3", "She is left with -$3.", 1),
         ("0.5", r"\frac{1}{2}", 1),
+        ("The answer is 5.", "5 m²", 1),
+        ("72", "#### 72 clips\nCheck: 48+24", 1),
+        (r"It is $\boxed{10,\!000}$ in all.", "10000", 1),
+        ("3", r"\boxed{2\sqrt{3}}", 0),
         ("2", "1/2", 0),
         ("2", "1/0", 0),
     ],
@@ -154,7 +158,21 @@ def test_number_is_the_default_for_references_that_end_in_one(reference, text, v
     assert (name, judge(example(reference), text)) == ("number", value)
 
 
-@pytest.mark.parametrize("reference", ["2025-03-01", "10:30", "007", "B-52", "LABEL_1", "v1.2.3", "5 days"])
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "2025-03-01",
+        "10:30",
+        "007",
+        "B-52",
+        "LABEL_1",
+        "v1.2.3",
+        "5 days",
+        "Windows 11",
+        "March 3, 2020",
+        r"\boxed{2\sqrt{3}}",
+    ],
+)
 def test_dates_and_codes_are_not_numbers(reference):
     assert scorer(None, [example(reference)])[0] == "contains"
 
@@ -188,6 +206,8 @@ def test_number_agrees_with_the_publishers_of_gsm8k():
         ("card_not_working", "virtual_card_not_working", 0),
         ("card_not_working", "Intent: card_not_working.", 1),
         ("17", "17 days", 1),
+        ("A", "It is B, a city.", 0),
+        ("A", "It is A, a city.", 1),
     ],
 )
 def test_a_label_inside_a_longer_label_is_no_match(reference, text, value):

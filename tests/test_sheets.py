@@ -42,12 +42,35 @@ def test_an_unknown_header_is_not_passed_over_for_a_data_row(read):
     text = "Ticket,Kind,Team\nRefund?,complaint,billing\nLog in?,question,web\nIt crashes,bug,system\n"
     with pytest.raises(OdistillError, match=r"among \['Ticket', 'Kind', 'Team'\]"):
         read(text)
+    with pytest.raises(OdistillError, match="among"):
+        read(text.replace(",billing", ","))
     assert [prompt for prompt, _ in read(text, prompt_column="Ticket")] == ["Refund?", "Log in?", "It crashes"]
 
 
-@pytest.mark.parametrize("title", ["Questions\n", "Questions,\n,\n", "System,Helpdesk\n\n", "Exported by:,us\n"])
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Questions\n",
+        "Questions,\n,\n",
+        "System,Helpdesk\n\n",
+        "Format:,Text\n",
+        "Questions\nExported today\n",
+        "Type,Questions\n,\n",
+        "FAQ,2025-01-01\n",
+    ],
+)
 def test_a_title_is_passed_over(read, title):
     assert read(f"{title}Question,Answer\nWhy?,So\n") == [("Why?", "So")]
+
+
+def test_a_band_above_the_header_is_a_title_and_a_row_like_the_title_is_data(read):
+    assert read("Input,,Output\nQuestion,Context,Answer\nq,c,a\n") == [("q\n\nc", "a")]
+    assert read("Why?\nquestion\nWhy?\nquestion, system\nHow?\n") == [
+        ("Why?", None),
+        ("question, system", None),
+        ("How?", None),
+    ]
+    assert read("question,answer\na,1\nprompt,response\nb,2\n") == [("a", "1"), ("b", "2")]
 
 
 def test_joined_excel_files(read):

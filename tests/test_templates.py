@@ -50,14 +50,18 @@ def test_a_template(name):
                     own_ids(name, chat, [*turns, {"role": "assistant", "content": ANSWER} | fields]),
                 )
                 assert ids[-1] == chat.end_id and not chat.stop_ids & set(ids[:-1])
-                if whole[: len(prompt)] == prompt and (THOUGHT in decode(whole)) == bool(fields):
+                if (
+                    whole[: len(prompt)] == prompt
+                    and (THOUGHT in decode(whole)) == bool(fields)
+                    and not (fields and chat.form.frame.off)
+                ):
                     assert whole[len(prompt) :][: len(ids) - 1] == ids[:-1]
                 turn = decode(prompt + ids).rpartition("6+7?")[2]
                 assert turn.count("<think>") <= min(1, turn.partition(ANSWER)[0].count("</think>"))
-                assert chat.split(ids) == (THOUGHT if fields and chat.form.frame.fence else None, ANSWER)
+                assert chat.split(ids) == (THOUGHT if fields and not chat.form.frame.off else None, ANSWER)
         assert chat.text(chat.answer_ids(ANSWER)) == ANSWER
         assert chat.text(chat.answer_ids(BOTH)).rpartition("</think>")[2].strip() == ANSWER
-        if chat.form.frame.fence:
+        if not chat.form.frame.off:
             assert chat.split(chat.answer_ids(f"<think>\n{THOUGHT}", end=False)) == (THOUGHT, "")
 
 
@@ -77,7 +81,7 @@ def test_control_tokens_in_a_users_text_stay_text(name):
     assert steering(talk(text)) == steering(talk("a z"))
     assert text in chat.tokenizer.decode(talk(text)).replace("< |", "<|")  # one family escapes them itself
     assert steering(chat.answer_ids(text)) == steering(chat.answer_ids("a z")) and not steering(chat.plain_ids(text))
-    assert chat.text(chat.answer_ids(text)) == text
+    assert chat.text(chat.answer_ids(text)).replace("< |", "<|") == text
 
 
 @pytest.mark.parametrize(
@@ -90,6 +94,7 @@ def test_control_tokens_in_a_users_text_stay_text(name):
         ("deepseek_r1_distill", {}, "\n</think>\n\nA<｜end▁of▁sentence｜>", "R\n</think>\n\nA<｜end▁of▁sentence｜>"),
         ("glm4_7", {}, "</think>A<|end_of_text|>", "R</think>A<|end_of_text|>"),
         ("gemma4_v9", {"enable_thinking": True}, "A<turn|>", "<|channel>thought\nR\n<channel|>A<turn|>"),
+        ("gemma4_v9", {"enable_thinking": False}, "A<turn|>", "A<turn|>"),
         (
             "gptoss",
             {},
@@ -112,3 +117,32 @@ def test_a_model_that_stops_by_opening_the_users_turn_is_taught_to():
 def test_an_earlier_turns_reasoning_is_the_templates_to_drop():
     chat, inline = chat_of("qwen3"), [TALK[0], {"role": "assistant", "content": "<think>hm</think>Hello"}, *ASK]
     assert chat.prompt_ids(inline) == chat.prompt_ids(TALK)
+
+
+@pytest.mark.parametrize(
+    "name, written, parts",
+    [
+        ("qwen3_5_think", "maybe 4<|im_end|>", ("maybe 4", "")),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>commentary<|message|>A",
+            ("R", "A"),
+        ),
+        ("gptoss", "<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>fin", ("R", "")),
+        ("gemma4_v10", "<|channel>thought\nR<channel|>A<turn|>", ("R", "A")),
+    ],
+)
+def test_a_thought_that_ends_in_another_way_is_still_no_answer(name, written, parts):
+    chat = chat_of(name)
+    assert chat.split(chat.tokenizer.encode(written, add_special_tokens=False)) == parts
+
+
+def test_reasoning_as_an_opened_prompt_continues_it():
+    chat = chat_of("glm4_7")
+    assert chat.answer_ids("R</think>A") == chat.answer_ids("<think>R</think>A")
+
+
+def test_a_token_that_belongs_in_answers_stays_whole():
+    tokenizer = tokenizer_for(TEMPLATES["qwen2_5"])
+    tokenizer.add_tokens(["<tool_call>"])
+    assert len(Chat.of(tokenizer).answer_ids("<tool_call>")) == 2

@@ -6,8 +6,10 @@
 __all__ = ['PROMPT_PARTS', 'is_answer_column', 'layout_for', 'find_column', 'has_column', 'flat_rows', 'RowParts',
            'settle_answer', 'take_apart']
 
-# %% ../../nbs/api/data/columns.ipynb #54ae8b6b
+# %% ../../nbs/api/data/columns.ipynb #bbf1b910
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from string import ascii_uppercase
@@ -24,6 +26,7 @@ from odistill.data.turns import (
     is_not_text,
     plain_value,
     rejects,
+    role_of,
     turns_in,
     unpacked,
 )
@@ -111,7 +114,7 @@ def flat_rows(row: Mapping[Any, Any]) -> Iterator[Mapping[Any, Any]]:
                 flat |= flat.pop(name)
     return (flat | instance for instance in instances)
 
-# %% ../../nbs/api/data/columns.ipynb #f560bfbe
+# %% ../../nbs/api/data/columns.ipynb #e21a199e
 def _history(value: list[Any]) -> list[Turn]:
     turns = []
     for entry in map(plain_value, value):
@@ -122,12 +125,16 @@ def _history(value: list[Any]) -> list[Turn]:
 
 def _choices(value: Any) -> dict[str, str]:
     if isinstance(value, Mapping) and {"label", "text"} <= value.keys():
-        value = dict(zip(plain_value(value["label"]), plain_value(value["text"]), strict=False))
+        value = dict(zip(plain_value(value["label"]) or (), plain_value(value["text"]) or (), strict=False))
     elif isinstance(value, list) and all(isinstance(each, Mapping) and {"label", "text"} <= {*each} for each in value):
         value = {each["label"]: each["text"] for each in value}
     elif isinstance(value, list):
         value = dict(zip(ascii_uppercase if len(value) <= 26 else range(len(value)), value, strict=False))
-    return {str(label): as_text(text) for label, text in value.items() if text is not None}
+    if any(len(str(label)) > 3 for label in value):
+        raise OdistillError("These are settings, and not choices.")
+    texts = {str(label): as_text(text) for label, text in value.items() if text is not None}
+    bare = {label: re.sub(rf"^\(?{re.escape(label)}[.):] ?", "", text) for label, text in texts.items()}
+    return bare if all(bare[label] != texts[label] for label in texts) else texts  # they may have their letters
 
 
 def _context(value: Any) -> str:
@@ -136,7 +143,7 @@ def _context(value: Any) -> str:
     texts = isinstance(value, list) and all(isinstance(part, str) for part in value)
     return "\n\n".join(value) if texts else as_text(value)
 
-# %% ../../nbs/api/data/columns.ipynb #d2bc37ce
+# %% ../../nbs/api/data/columns.ipynb #0abbd2b4
 @dataclass
 class RowParts:
     "A row, taken apart."
@@ -150,40 +157,57 @@ class RowParts:
 
 
 def _join_prompt(parts: RowParts, passage: bool) -> None:
-    "Move what belongs to the prompt out of the unread columns."
-    turns, extras = parts.turns, []
-    asked = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
-    for name in list(parts.unread) if asked is not None else ():
-        key, value, before = column_key(name), parts.fields[name], turns[asked or 0].content
-        if key in _CONTEXT or (key == "passage" and passage):
-            extras += [text] if (text := _context(value)) not in before or key in _CONTEXT else []
-        elif key in _CHOICES and isinstance(value := unpacked(value), list | Mapping):
-            parts.choices = _choices(value)
-        elif key in _HISTORY and isinstance(value := unpacked(value), list):
-            start = int(turns[0].role == "system")
-            parts.turns = [*turns[:start], *_history(value), *turns[start:]]
-        else:
-            continue
-        parts.unread.remove(name)
+    "Move what belongs to the prompt out of the unread columns. One of an unknown shape stays among them."
+    [asked], extras, history = parts.turns, [], []
+    for name in list(parts.unread):
+        key, value = column_key(name), parts.fields[name]
+        if key in _CONTEXT:
+            extras.append(_context(value))
+            parts.unread.remove(name)
+        with suppress(OdistillError):
+            if key == "passage" and passage:
+                extras += [] if (text := _context(value)) in asked.content else [text]
+            elif key in _CHOICES and isinstance(value := unpacked(value), list | Mapping):
+                parts.choices = _choices(value)
+            elif key in _HISTORY and isinstance(value := unpacked(value), list):
+                history = _history(value)
+            else:
+                continue
+            parts.unread.remove(name)
     lines = [f"{label}. {text}" for label, text in parts.choices.items()]
-    if asked is not None and not all(line in turns[asked].content for line in lines):
-        extras.append("\n".join(lines))
-    if asked is not None and extras:
-        parts.turns[asked - len(turns)] = Turn("user", "\n\n".join([turns[asked].content, *extras]))
+    extras += [] if all(line in asked.content for line in lines) else ["\n".join(lines)]
+    history = history[:-1] if history[-1:] == [asked] else history
+    parts.turns = [*history, Turn("user", "\n\n".join([asked.content, *extras]))]
 
-# %% ../../nbs/api/data/columns.ipynb #e6fc21c8
+# %% ../../nbs/api/data/columns.ipynb #d98a1dff
+def _spelled_reply(text: str, parts: RowParts) -> Any:
+    "The turns that an answer's cell spells out, if they answer this prompt. A task's answer may be JSON too."
+    turns = unpacked(text)
+    *earlier, last = turns if isinstance(turns, list) and turns else [turns]
+    asked = [turn.get("content", turn.get("value")) for turn in earlier if role_of(turn) == "user"]
+    follows = not (earlier and parts.turns) or parts.turns[-1].content in asked
+    return turns if role_of(last) == "assistant" and follows else text
+
+
 def _answer(value: Any, parts: RowParts) -> Turn | None:
-    value = turns_in(value, single=True)
-    value = unpacked(value) if parts.listed else value
-    if isinstance(value, list) and len(value) > 1 and all(isinstance(each, Mapping) for each in value):
+    value = unpacked(value) if parts.listed else plain_value(value)
+    value = _spelled_reply(value, parts) if isinstance(value, str) and "{" in value[:9] else value
+    if isinstance(value, list) and len(value) > 1 and role_of(value[-1]) == "assistant":
         *earlier, last = as_turns(value)
-        if last.role == "assistant":
-            parts.turns = parts.turns if len(parts.turns) > len(earlier) else earlier
-            return last
+        if earlier[0].role == "assistant":
+            parts.turns += earlier
+        elif not parts.turns or (parts.turns[-1] in earlier and len(earlier) > len(parts.turns)):
+            parts.turns = earlier
+        return last
     if isinstance(value, list) and (len(value) == 1 or (value and parts.listed)):
         value = value[0]
     if isinstance(value, Mapping) and value.keys() & {"role", "from"}:
         return as_turn(value)
+    if isinstance(value, Mapping) or (isinstance(value, list) and not all(isinstance(x, Mapping) for x in value)):
+        raise OdistillError(
+            f"Expected text as the answer but found {value!r:.80}. Choose a part of it with a dotted path, such as "
+            'answer_column="answers.text.0".'
+        )
     return Turn("assistant", text) if value is not None and (text := as_text(value)) else None
 
 
@@ -204,7 +228,7 @@ def settle_answer(parts: RowParts, chosen: bool = False) -> RowParts:
         parts.answer = parts.answer if parts.answer and parts.answer.content != last.content else last
     return parts
 
-# %% ../../nbs/api/data/columns.ipynb #2cba1a88
+# %% ../../nbs/api/data/columns.ipynb #fd4ad7a3
 _CHOOSE = 'Rename a column, or choose one with read_prompts(..., {}_column="...").'
 
 
@@ -216,6 +240,10 @@ def _take(row: dict[Any, Any], groups: tuple[tuple[str, ...], ...], chosen: str 
     return (None, None) if found is _MISSING else (chosen, found)
 
 
+def _holds(name: Any, value: Any) -> bool:
+    return not is_blank(value) or (value in ("[]", "{}") and column_key(name) in _CONTEXT)
+
+
 def take_apart(
     whole: Mapping[Any, Any], prompt_column: str | None, answer_column: str | None, apart: str | None = None
 ) -> RowParts:
@@ -225,16 +253,20 @@ def take_apart(
     parts = _questions(prompt, value)
     answered = bool(parts.turns) and parts.turns[-1].role == "assistant"
     answer, given = _take(row, _ANSWER[:2] if answered else _ANSWER, answer_column, "answer")
-    if answer is None and not (answer_column or answered):
-        answer, given = _take(row, (), "reward_model.ground_truth", "answer")
-    if prompt is None and (prompt_column or not isinstance(turns_in(given), list)):
+    if answer is None and not (answer_column or answered) and "reward_model" in row:
+        if isinstance(truth := _at(row, "reward_model.ground_truth"), str | int | float):
+            answer, given = "reward_model", truth
+    parts.answer, system = (
+        _answer(given, parts) if prompt or not prompt_column else None,
+        _take(row, _SYSTEM, None, "")[1],
+    )
+    if prompt is None and not parts.turns:
         raise OdistillError(f"No column {prompt_column or 'prompt'!r} among {list(whole)}. {_CHOOSE.format('prompt')}")
-    parts.answer, system = _answer(given, parts), _take(row, _SYSTEM, None, "")[1]
     parts.fields = {name: plain_value(value) for name, value in row.items()}
     used = {column_key(str(path).split(".")[0]) for path in (prompt, answer, apart) if path}
-    parts.unread = [name for name in row if not is_blank(row[name]) and column_key(name) not in used]
+    parts.unread = [name for name, held in parts.fields.items() if column_key(name) not in used and _holds(name, held)]
     if prompt_column is None:
-        if isinstance(turns_in(value), str):
+        if len(parts.turns) == 1 and isinstance(turns_in(value), str):
             _join_prompt(parts, passage=column_key(prompt) != "prompt")
             parts.fields = {k: v for k, v in parts.fields.items() if column_key(k) not in {*_CONTEXT} - used}
         if found := [name for name in parts.unread if is_not_text(name, row[name])]:
@@ -249,6 +281,6 @@ def take_apart(
         if parts.answer and column_key(name) in REASONING and isinstance(row[name], str):
             parts.answer = parts.answer._replace(reasoning=parts.answer.reasoning or as_text(row[name]).strip())
             parts.unread.remove(name)
-        elif parts.answer and rejects(name, row[name]):
+        elif parts.answer and rejects(name, row[name]) and not re.fullmatch(r"(?i)no|false", parts.answer.content):
             parts.answer = parts.answer._replace(rejected=True)
     return parts

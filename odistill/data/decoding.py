@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..errors import OdistillError, warn
 
-# %% ../../nbs/api/data/decoding.ipynb #7b71d932
+# %% ../../nbs/api/data/decoding.ipynb #075ec2d1
 def _codec(encoding: str) -> str:
     try:
         "".encode(encoding)
@@ -43,7 +43,7 @@ def decode(path: Path, encoding: str | None = None) -> str:
         warn(
             f"{path} is not Unicode, and was read as {used}. Line {number} then says {sample[start : start + 70]!r}. "
             "If that is wrong, save the file as UTF-8, or name its encoding: read_prompts(..., encoding=...) or "
-            "--encoding, such as shift_jis, gbk, cp1251 or cp1250."
+            "--encoding, such as cp932 (Shift-JIS), gbk, cp1251 or cp1250."
         )
     return re.sub(r"(?m)^\ufeff|\x1a\Z", "", text)  # what joining files leaves behind
 

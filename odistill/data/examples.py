@@ -88,16 +88,22 @@ def as_example(prompt: str | Conversation) -> Example:
     messages = as_messages(prompt)
     return replace(prompt, messages=messages) if isinstance(prompt, Example) else Example(messages)
 
-# %% ../../nbs/api/data/examples.ipynb #32ae8b05
+# %% ../../nbs/api/data/examples.ipynb #0c5dd49f
 def _letter_answers(rows: list[RowParts]) -> str | None:
-    picks = [(row, row.answer.content) for row in rows if row.choices and row.answer]
-    if not all(text.isdecimal() and text not in row.choices and int(text) <= len(row.choices) for row, text in picks):
+    given = [(row, row.answer) for row in rows if row.choices and row.answer]
+    if not given or not all(
+        re.fullmatch(r"-?\d{1,3}(\.0)?", it.content) and it.content not in row.choices for row, it in given
+    ):
         return None
-    first = int(any(int(text) == len(row.choices) for row, text in picks))
-    if all(text in row.choices.values() for row, text in picks) or any(int(text) < first for _, text in picks):
-        return None
-    for row, text in picks:
-        row.answer = row.answer and row.answer._replace(content=list(row.choices)[int(text) - first])
+    picks = [(row, answer, int(float(answer.content))) for row, answer in given]
+    first = int(any(place == len(row.choices) for row, _, place in picks))
+    fit = all(place == -1 or first <= place <= len(row.choices) for row, _, place in picks)
+    if all(answer.content in row.choices.values() for row, answer in given):
+        return "The answers are taken for the text of a choice, and not for its position." if fit else None
+    if not fit:
+        return "The answers are numbers that do not fit the choices, and are kept as they are."
+    for row, answer, place in picks:
+        row.answer = None if place == -1 else answer._replace(content=list(row.choices)[place - first])
     return f"The answers are taken for positions among the choices, counted from {first}, and turned into letters."
 
 

@@ -8,19 +8,21 @@ __all__ = ['OPEN', 'CLOSE', 'split_reasoning', 'join_reasoning']
 # %% ../../nbs/api/data/reasoning.ipynb #e960cbce
 import re
 
-# %% ../../nbs/api/data/reasoning.ipynb #4a42d99f
+# %% ../../nbs/api/data/reasoning.ipynb #3332a885
 OPEN, CLOSE = "<think>\n", "\n</think>\n\n"
 
 
 def split_reasoning(text: str, cut: bool = False) -> tuple[str | None, str]:
-    "The reasoning that `text` starts with, if any, and the answer."
+    "The reasoning that `text` starts with, if any, and the answer. In a `cut` text, any opening tag is a real one."
     opened = re.match(r"\s*<think>", text)
-    closed = re.search(r"</think>\r?\n", text) or (opened and re.search("</think>", text))
-    if closed and (opened or not re.search(r"<think>|[ `'\"]$", text[: closed.start()])):
+    closed = re.search(r"\n</think>\r?\n", text) or re.search("</think>", text)
+    if closed and (opened or not re.search(r"<think>|(\w |[`'\"(])\Z", text[: closed.start()])):
         return text[opened.end() if opened else 0 : closed.start()].strip() or None, text[closed.end() :].lstrip()
-    return (text[opened.end() :].strip() or None, "") if opened and cut else (None, text)
+    if opened and (cut or not text.startswith(" ", opened.end())):
+        return text[opened.end() :].strip() or None, ""
+    return None, text
 
 
-def join_reasoning(reasoning: str | None, answer: str, cut: bool = False) -> str:
+def join_reasoning(reasoning: str | None, answer: str) -> str:
     "One text that holds both."
-    return answer if not reasoning else OPEN + reasoning + ("" if cut and not answer else CLOSE + answer)
+    return answer if not reasoning else OPEN + reasoning + (answer and CLOSE + answer)

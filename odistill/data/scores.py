@@ -63,21 +63,25 @@ def f1(reference: list[str], answer: list[str]) -> float:
 
 _BY_WORDS: dict[str, Callable[..., float]] = {"exact": exact, "contains": contains, "f1": f1}
 
-# %% ../../nbs/api/data/scores.ipynb #5c522947
+# %% ../../nbs/api/data/scores.ipynb #644200d0
 def final_number(text: str) -> Fraction | None:
     "The number that `text` gives as its result."
-    text = re.sub(r"\\?[$€£¥]", "", unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("{,}", ","))
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
-    marked = re.findall(r"(?m)^#### *(-?[\d.,/]*\d)\W*$", text) or re.findall(
-        r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text
+    text = re.sub(r"\\?[$€£¥]|\\!|(?<=[a-z])(?:[²³]|\^\d)", "", text).replace("\u2212", "-").replace("{,}", ",")
+    text = re.sub(
+        r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4", unicodedata.normalize("NFKC", text)
     )
+    marked = re.findall(r"(?m)^#### *(-?[\d.,/]*\d)(?!\d|[.)] \w)", text)
+    if not marked and (marked := re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text)):
+        marked = [re.sub(r"\\text\w*\{[^\d}]*\}|\\?%|\^\\circ|\\[ ,]|^\w ?=", "", marked[-1]).strip()]
+        if not re.fullmatch(rf"{_NUMBER}(/\d+)?", marked[0]):
+            return None  # such as a root, or a point
     found = re.findall(rf"({_NUMBER})(?:[/\u2044](\d+))?", marked[-1] if marked else text)
     try:
         return Fraction(found[-1][0].replace(",", "")) / int(found[-1][1] or 1)
     except (IndexError, ValueError, ZeroDivisionError):
         return None
 
-# %% ../../nbs/api/data/scores.ipynb #cea63d02
+# %% ../../nbs/api/data/scores.ipynb #f75305cf
 Scorer: TypeAlias = Callable[[Example, str], float]
 Score: TypeAlias = str | Scorer | None
 
@@ -101,6 +105,7 @@ def _against_reference(name: str, examples: Iterable[Example]) -> Scorer:
         reference, text = _said(example.answer), _said(text)
         if name == "number":
             return float(final_number(text) == final_number(reference))
+        text = re.sub(r"\ba (?=\w)", "", text) if reference == "A" else text  # a choice is no article
         cut = words if words(reference) else str.split  # a reference such as "+" has no words
         wanted = cut(reference) or [""]
         if name == "contains" and not re.fullmatch(_NUMBER, " ".join(wanted)):
@@ -133,11 +138,12 @@ def _checked(function: Scorer, name: str) -> Scorer:
 
     return score
 
-# %% ../../nbs/api/data/scores.ipynb #f7071439
+# %% ../../nbs/api/data/scores.ipynb #a0376d83
 def _ends_in_number(reference: str) -> bool:
-    "A date, a time, a code with a leading zero and a name such as `B-52` do not count."
-    ending = re.search(rf"(?:^|[\s=$€£¥*(]|\\boxed\{{)(?!0\d){_NUMBER}(?:/\d+)?[\s.!%$*)}}]*$", reference[-80:])
-    return bool(ending) and final_number(reference) is not None
+    "A date, a time, a code with a leading zero and a short name such as `Windows 11` do not count."
+    before = r"[\s(]" if len(words(reference)) > SHORT_REFERENCE else r"(?:[=#]|:\s|\bis\s)\s*"
+    ending = re.search(rf"(?:^|{before}|=)[$€£¥*]*(?!0\d){_NUMBER}(?:/\d+)?[\s.!%$*)]*$", reference.strip()[-80:])
+    return bool(ending or "\\boxed{" in reference) and final_number(reference) is not None
 
 
 def scorer(score: Score, examples: Sequence[Example], others: Sequence[Example] = ()) -> tuple[str, Scorer] | None:

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Rows', 'HEADER_ROWS', 'Layout', 'column_key', 'read_csv', 'read_xlsx']
 
-# %% ../../nbs/api/data/sheets.ipynb #b06945de
+# %% ../../nbs/api/data/sheets.ipynb #9a72e8b3
 import csv
 import io
 import re
 from collections.abc import Collection, Iterable
 from datetime import datetime, time
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -38,7 +39,7 @@ def column_key(name: Any) -> str:
     "A column's name without its letter case, spacing or plural: ` System prompts` is `system_prompt`."
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold()).removesuffix("s")
 
-# %% ../../nbs/api/data/sheets.ipynb #2b529937
+# %% ../../nbs/api/data/sheets.ipynb #15eb5b17
 class _Header(NamedTuple):
     known: int  # how many names we know
     width: int
@@ -46,24 +47,6 @@ class _Header(NamedTuple):
     doubtful: bool = False
 
 
-def _header(top: list[list[str]], layout: Layout) -> _Header:
-    filled = [sum(bool(cell.strip()) for cell in row) for row in top]
-    keys = [[column_key(cell) for cell in row if len(cell) < 200] for row in top]
-    known = [len({key for key in row if key in layout.known}) for row in keys]
-    leading = [at for at, row in enumerate(keys) if any(key in layout.leading for key in row)]
-    for at in leading:
-        below = next((later for later in range(at + 1, len(top)) if filled[later]), None)
-        if filled[at] == 1 and top[at][0].strip() and below in leading and filled[below] > 1:
-            return _Header(known[below], len(top[below]), below, doubtful=known[below] == 1)
-        under_data = at > 0 and filled[at - 1] >= filled[at] and not top[at - 1][0].strip().endswith(":")
-        if filled[at] == 1:
-            return _Header(known[at], len(top[at]), at, doubtful=under_data and at > 1 and filled[at - 2] > 0)
-        if not under_data or known[at] > 1:
-            return _Header(known[at], len(top[at]), at, doubtful=under_data)
-    widest = max(range(len(top)), key=filled.__getitem__, default=None)
-    return _Header(0, 0, 0) if widest is None else _Header(0, len(top[widest]), widest)
-
-# %% ../../nbs/api/data/sheets.ipynb #7e22b1ab
 def _trimmed(cells: list[str]) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
@@ -71,26 +54,63 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
+def _header(top: list[list[str]], layout: Layout) -> _Header:
+    rows = list(map(_trimmed, top))
+    filled, keys = [sum(map(bool, row)) for row in rows], [{column_key(cell[:99]) for cell in row} for row in rows]
+    known = [sum(key in layout.known for key in row) for row in keys]
+    labelled = [bool(row) and row[0].endswith(":") for row in rows]  # such as `Exported by:`
+    leading = [at for at, row in enumerate(keys) if any(key in layout.leading for key in row) and not labelled[at]]
+
+    def gives_way(at: int, to: int) -> bool:
+        if filled[to] < 2 or (rows[to][0] and not rows[at][0]):  # pandas leaves its index without a name
+            return False
+        narrower = max(filled[at:to]) < filled[to] and (
+            known[to] > 1 or not any(filled[at + 1 : to]) and filled[at] == 1
+        )
+        a_table = not any(filled[at + 1 : to]) or max(filled[to + 1 :], default=0) > 1
+        return (narrower and a_table) or (known[to] > known[at] and to > at + 1 and not any(filled[at + 1 : to]))
+
+    for at in leading:
+        if better := next((to for to in leading if to > at and gives_way(at, to)), None):
+            return _Header(known[better], len(top[better]), better, doubtful=known[better] == 1)
+        wide = [up for up in range(at) if len(rows[up]) >= len(rows[at]) and filled[up] >= min(2, filled[at])]
+        wide = [up for up in wide if not labelled[up] and not re.search(r"\d{4}", "".join(rows[up]) * (up == 0))]
+        under_data = len(wide) > 1 or (filled[at] > 1 and wide != [] and all(filled[wide[0] : at]))
+        if not under_data or known[at] > 1 or filled[at] == 1:
+            return _Header(known[at], len(top[at]), at, doubtful=under_data)
+    widest = max(range(len(top)), key=lambda at: len(rows[at]), default=None)
+    return _Header(0, 0, 0) if widest is None else _Header(0, len(top[widest]), widest)
+
+# %% ../../nbs/api/data/sheets.ipynb #7b33d2cc
 def _below_header(rows: list[tuple[str, list[str]]], layout: Layout) -> Rows:
     found = _header([cells for _, cells in rows[:HEADER_ROWS]], layout)
     if found.doubtful:
-        where = rows[found.position][0]
-        warn(f"{where} was taken for the header, and the rows above it for a title. If so, remove them.")
+        warn(
+            f"{rows[found.position][0]} was taken for the header, and the rows above it for a title. If so, remove "
+            "them. If not, name the prompt's column with prompt_column."
+        )
     *titles, header = [_trimmed(cells) for _, cells in rows[: found.position + 1]] or [[]]
-    names = {name.casefold(): name for name in header}
+    names, kept = {name.casefold(): name for name in header}, list[tuple[str, list[str], list[str]]]()
     for name in header:
         if column_key(name) in layout.known and header.count(name) > 1:
             raise OdistillError(f"{rows[found.position][0]} has two columns named {name!r}. Rename or remove one.")
     for where, cells in ((where, _trimmed(cells)) for where, cells in rows[found.position + 1 :]):
-        if len(cells) == len(header) and {cell.casefold() for cell in cells} == names.keys():
-            header = [names[cell.casefold()] for cell in cells]
-        elif cells and cells not in titles and not re.fullmatch("sep=.?", ",".join(cells)):
-            if len(cells) > len(header):
-                raise OdistillError(
-                    f"{where} has more cells than the header. "
-                    "Name every column, and put quotes around text that holds the separator."
-                )
-            yield where, dict.fromkeys(header) | {name: cell or None for name, cell in zip(header, cells, strict=False)}
+        again = len(cells) == len(header) and {cell.casefold() for cell in cells} == names.keys()
+        if again or (
+            len(cells) > 1 and column_key(cells[0]) in layout.known and _header([cells], layout).known == len(cells)
+        ):
+            header = [names.get(cell.casefold(), cell) for cell in cells]
+            while kept and (kept[-1][2] in titles or kept[-1][2][0].startswith("sep=")):
+                kept.pop()
+        elif cells:
+            kept.append((where, header, cells))
+    for where, header, cells in kept:
+        if len(cells) > len(header):
+            raise OdistillError(
+                f"{where} has more cells than the header. "
+                "Name every column, and put quotes around text that holds the separator."
+            )
+        yield where, dict.fromkeys(header) | {name: cell or None for name, cell in zip(header, cells, strict=False)}
 
 # %% ../../nbs/api/data/sheets.ipynb #405eb6f7
 def read_csv(path: Path, layout: Layout) -> Rows:
@@ -114,7 +134,7 @@ def read_csv(path: Path, layout: Layout) -> Rows:
         ) from None
     return _below_header(rows, layout)
 
-# %% ../../nbs/api/data/sheets.ipynb #eb4fb7ce
+# %% ../../nbs/api/data/sheets.ipynb #320949a3
 def _shown(cell: Any) -> str:
     if (value := cell.value) is None:
         return ""
@@ -127,7 +147,8 @@ def _shown(cell: Any) -> str:
         return re.sub(r"\r+\n|\r", "\n", text)
     if digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
         whole, decimals, percent = digits.groups("")
-        return f"{value:0{len(whole)}.{len(decimals)}{percent or 'f'}}"
+        with localcontext(rounding=ROUND_HALF_UP):  # as Excel rounds
+            return f"{Decimal(f'{value:.15g}'):0{len(whole)}.{len(decimals)}{percent or 'f'}}"
     return f"{value:.15g}"
 
 

@@ -68,7 +68,7 @@ def _render(chat: "Chat", conversation: Conversation) -> str:
         roles = ", ".join(turn["role"] for turn in turns)
         raise OdistillError(f"The chat template refuses the turns ({roles}): {error}. Change the turns.") from None
 
-# %% ../../nbs/api/llm/chat.ipynb #86873a3c
+# %% ../../nbs/api/llm/chat.ipynb #e4b48bf6
 def _ending(chat: "Chat") -> str:
     "What the template writes between an answer and the end token."
     before, found, _ = chat.form.frame.tail.partition(chat.tokenizer.convert_ids_to_tokens(chat.end_id))
@@ -79,46 +79,51 @@ def _answer_ids(chat: "Chat", text: str, end: bool) -> list[int]:
     frame = chat.form.frame
     reasoning, answer = split_reasoning(text, cut=not end) if frame.native else (None, text)
     reasoning, answer = reasoning and _guarded(chat, reasoning), _guarded(chat, answer)
-    if reasoning and frame.fence and not (answer or end):
+    if reasoning and not (frame.off or answer or end):
         return _encode(chat.tokenizer, frame.fence[0] + reasoning, frame.prompt)
     turn = chat.form.turn(answer, reasoning) + _ending(chat) * end
     return _encode(chat.tokenizer, turn, frame.prompt) + [chat.end_id] * end
 
-# %% ../../nbs/api/llm/chat.ipynb #9939a456
+# %% ../../nbs/api/llm/chat.ipynb #a487d15d
+def _words(chat: "Chat", ids: Sequence[int]) -> list[int]:
+    return list(ids[:-1] if len(ids) and ids[-1] in chat.stop_ids else ids)
+
+
 def _split(chat: "Chat", ids: Sequence[int]) -> tuple[str | None, str]:
-    cut, frame = not (len(ids) and ids[-1] in chat.stop_ids), chat.form.frame
-    words, text = list(ids if cut else ids[:-1]), partial(chat.tokenizer.decode, skip_special_tokens=True)
+    tokenizer, frame, words = chat.tokenizer, chat.form.frame, _words(chat, ids)
+    text = partial(tokenizer.decode, skip_special_tokens=True)
     if not (frame.native or frame.head):
         return None, text(words).removesuffix(_ending(chat))
-    raw, (opener, closer) = chat.tokenizer.decode(words).lstrip(), map(str.strip, frame.fence or ("", ""))
+    raw, (opener, closer), head = tokenizer.decode(words).lstrip(), map(str.strip, frame.fence), frame.head.strip()
 
     def after(mark: str) -> int:
-        return bisect_left(range(len(words)), True, key=lambda count: mark in chat.tokenizer.decode(words[:count]))
+        return bisect_left(range(len(words)), True, key=lambda count: mark in tokenizer.decode(words[:count]))
 
-    reasoning, thinking = None, frame.opened or (opener and raw.startswith(opener))
-    if thinking and closer in raw:
-        reasoning, answer = text(words[after(opener) : after(closer)]), text(words[after(closer) :]).lstrip()
-        seen = text(chat.tokenizer.encode(closer, add_special_tokens=False)).strip()  # what decoding leaves of it
-        if seen and seen in reasoning:
-            reasoning, _, rest = reasoning.rpartition(seen)
-            answer = (rest + text(words[after(closer) :])).lstrip()
-    elif thinking and cut:
-        reasoning, answer = text(words[after(opener) :]), ""
-    elif (head := frame.head.strip()) and raw.startswith(head):
+    marks, reasoning = [token for token in _encode(tokenizer, closer) if token in chat.form.added], ""
+    if frame.native and (frame.opened or raw.startswith(opener)):
+        rest = words[after(opener) :]
+        if marks:
+            end = rest.index(marks[0]) if marks[0] in rest else len(rest)
+            start = rest.index(marks[-1], end) + 1 if marks[-1] in rest[end:] else len(rest)
+            reasoning, answer = text(rest[:end]), text(rest[start:]).lstrip()
+        else:
+            reasoning, _, answer = (
+                part.lstrip() for part in text(words).lstrip().removeprefix(opener).partition(closer)
+            )
+    elif head and raw.startswith(head):
         answer = text(words[after(head) :]).lstrip()
     else:
         answer = text(words).removeprefix(frame.head)
-    return (reasoning or "").strip() or None, answer.removesuffix(_ending(chat))
+    return reasoning.strip() or None, answer.removesuffix(_ending(chat))
 
 
 def _text(chat: "Chat", ids: Sequence[int]) -> str:
-    reasoning, answer = _split(chat, ids)
-    if not reasoning or "</think>" not in (chat.form.frame.fence or ("", ""))[1]:
+    (reasoning, answer), frame = _split(chat, ids), chat.form.frame
+    if not reasoning or "</think>" not in frame.fence[1]:
         return answer
-    whole = chat.tokenizer.decode(list(ids[:-1] if ids[-1] in chat.stop_ids else ids), skip_special_tokens=True)
-    whole = OPEN * chat.form.frame.opened + whole.lstrip().removesuffix(_ending(chat))
-    cut = ids[-1] not in chat.stop_ids
-    return whole if split_reasoning(whole, cut) == (reasoning, answer) else join_reasoning(reasoning, answer, cut)
+    written = chat.tokenizer.decode(_words(chat, ids), skip_special_tokens=True).lstrip().removesuffix(_ending(chat))
+    whole = OPEN * frame.opened + written
+    return whole if split_reasoning(whole) == (reasoning, answer) else join_reasoning(reasoning, answer)
 
 # %% ../../nbs/api/llm/chat.ipynb #8d8a8031
 @dataclass(frozen=True, eq=False)
@@ -154,7 +159,7 @@ class _Format:
         tokenizer.chat_template = "".join(sets) + self.jinja
         return tokenizer
 
-# %% ../../nbs/api/llm/chat.ipynb #a5039f80
+# %% ../../nbs/api/llm/chat.ipynb #b19f9be7
 class Chat(_Format):
     "How one model reads prompts, and writes and ends answers."
 
@@ -193,7 +198,7 @@ class Chat(_Format):
     def split(self, ids: Sequence[int]) -> tuple[str | None, str]:
         "The reasoning and the answer in what the model wrote."
         reasoning, answer = _split(self, ids)
-        return (reasoning, answer) if reasoning else split_reasoning(answer, not (ids and ids[-1] in self.stop_ids))
+        return (reasoning, answer) if reasoning else split_reasoning(answer)
 
     def text(self, ids: Sequence[int]) -> str:
         "What the model wrote, without control tokens. Reasoning stays in it only if the model fences it in `<think>`."

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['PLAIN_TEMPLATE', 'jinja_of', 'assistant_turn', 'Frame', 'Template']
 
-# %% ../../nbs/api/llm/templates.ipynb #890bf6d6
+# %% ../../nbs/api/llm/templates.ipynb #d2b46bcc
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -79,16 +79,28 @@ class _Renderer:
             return _SAID in self.render([{"role": "system", "content": _SAID}, _QUESTION])
         return False
 
-# %% ../../nbs/api/llm/templates.ipynb #dc253286
+# %% ../../nbs/api/llm/templates.ipynb #6ed7844c
 class Frame(NamedTuple):
     "What a model writes around its answer."
 
     prompt: str  # how every prompt ends
     head: str  # from there to an answer with no reasoning
-    fence: tuple[str, str] | None  # from there to the reasoning, and on to the answer; `None` if thinking is off
+    fence: tuple[str, str]  # from there to the reasoning, and from the reasoning to the answer
+    off: bool  # whether thinking is switched off
     opened: bool  # whether the prompt ends inside a thought
     native: bool  # whether the template itself knows of reasoning
     tail: str  # what the template writes after a last answer
+
+
+def _switched_off(template: _Renderer) -> bool:
+    "Whether the prompt would be another with thinking on, and is the one with thinking off."
+    with suppress(TemplateError):
+        choices: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": False}, {"enable_thinking": True})
+        now, off, on = (
+            replace(template, options={**template.options, **it}).render([_QUESTION], True) for it in choices
+        )
+        return now == off != on
+    return False
 
 
 def _frame(template: _Renderer) -> Frame:
@@ -96,26 +108,44 @@ def _frame(template: _Renderer) -> Frame:
     before, _, tail = plain.partition(_SAID)
     thought, shown, rest = template.after_question(assistant_turn(_SAID, _THOUGHT)).partition(_THOUGHT)
     opened, channels = prompt.rstrip().endswith("<think>"), "<channel|>" in template.jinja
-    fence: tuple[str, str] | None = ("<|channel>thought\n", "\n<channel|>") if channels else (OPEN, CLOSE)
+    fence, off = ("<|channel>thought\n", "\n<channel|>") if channels else (OPEN, CLOSE), _switched_off(template)
     if shown and thought.startswith(prompt):
         fence = thought.removeprefix(prompt), rest.partition(_SAID)[0]
     elif opened:
         fence = "", CLOSE
-    elif shown or prompt.rstrip().endswith(("</think>", "<channel|>")):
-        fence = None
+    else:
+        off = off or bool(shown) or prompt.rstrip().endswith(("</think>", "<channel|>"))
     head = before.removeprefix(prompt) if before.startswith(prompt) else ""
-    if opened and fence and "</think>" not in head:
-        head = fence[1]
     native = bool(shown or opened or channels or "</think>" in template.jinja)
-    return Frame(prompt, head, fence, opened, native, tail)
+    return Frame(prompt, fence[1] if opened and "</think>" not in head else head, fence, off, opened, native, tail)
 
-# %% ../../nbs/api/llm/templates.ipynb #1bd1fe64
+# %% ../../nbs/api/llm/templates.ipynb #7a7b03d3
+def _controls(template: "Template") -> re.Pattern[str]:
+    added, talk = (
+        template.tokenizer.added_tokens_decoder.values(),
+        template.after_question(assistant_turn(_SAID), _QUESTION),
+    )
+    marks = "".join(
+        [talk, template.frame.prompt, template.frame.tail, *(template.frame.fence if template.frame.native else ())]
+    )
+    names = {token.content for token in added if token.special or token.content in marks}
+    names |= {"<think>", "</think>"} if template.frame.native else set()
+    spelled = sorted((name for name in names if len(name.strip()) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, spelled)) or "(?!)")
+
+# %% ../../nbs/api/llm/templates.ipynb #316766cc
 class Template(_Renderer):
     "A chat template with its tokenizer and options."
 
     @cached_property
     def frame(self) -> Frame:
         return _frame(self)
+
+    @cached_property
+    def added(self) -> frozenset[int]:
+        "The ids of the tokens that were added to the vocabulary as marks."
+        found = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        return frozenset(found - {self.tokenizer.unk_token_id})
 
     @cached_property
     def _before(self) -> str:
@@ -127,7 +157,7 @@ class Template(_Renderer):
         if shown.startswith(self._before) and shown.endswith(frame.tail) and shown:
             answer = shown[len(self._before) : len(shown) - len(frame.tail)]  # many templates trim it
         return (
-            frame.fence[0] + reasoning + frame.fence[1] + answer if reasoning and frame.fence else frame.head + answer
+            frame.fence[0] + reasoning + frame.fence[1] + answer if reasoning and not frame.off else frame.head + answer
         )
 
     def _first_mark(self, text: str, among: Collection[int]) -> int | None:
@@ -136,18 +166,13 @@ class Template(_Renderer):
     def end_id(self, stop_ids: Collection[int]) -> int | None:
         "The token that ends the assistant's turn. `stop_ids` are those of the model's generation config."
         tokenizer, frame = self.tokenizer, self.frame
-        marks = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        inner = tokenizer.encode("".join(frame.fence or ()), add_special_tokens=False)
-        end = self._first_mark(frame.tail, marks - {tokenizer.unk_token_id, *inner})
+        inner = tokenizer.encode("".join(frame.fence), add_special_tokens=False)
+        end = self._first_mark(frame.tail, self.added - set(inner))
         if end is None and not frame.tail.strip():
             end = self._first_mark(self.after_question(assistant_turn(_SAID), _QUESTION).partition(_SAID)[2], stop_ids)
         return tokenizer.eos_token_id if end is None else end
 
     @cached_property
     def controls(self) -> re.Pattern[str]:
-        "Finds the spelling of any token that steers the model: a special one, or one that the template writes."
-        added = self.tokenizer.added_tokens_decoder.values()
-        names = {token.content for token in added if token.special or token.content in self.jinja}
-        names |= {"<think>", "</think>"} if self.frame.native else set()
-        spelled = sorted((name for name in names if len(name.strip()) > 1), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, spelled)) or "(?!)")
+        "Finds the spelling of any token that steers the model."
+        return _controls(self)

@@ -40,7 +40,7 @@ def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool) -> 
     if networks[0] == networks[1] and not by_row and teacher.chat.render(HELLO) == student.chat.render(HELLO):
         yield "warning", "The teacher is the student, so there is nothing to learn. Give it a note, or choose another."
 
-# %% ../../nbs/api/measure/advice.ipynb #3b776499
+# %% ../../nbs/api/measure/advice.ipynb #bb9c162c
 def advice(plan: Plan) -> Findings:
     "What is worth a look before a run."
     settings, examples, student = plan.given, plan.examples, plan.student
@@ -58,6 +58,9 @@ def advice(plan: Plan) -> Findings:
         yield "warning", (
             f"Some rows are duplicates ({which_rows(found, examples)}). Remove them, unless they should weigh more."
         )  # fmt: skip
+    texts = () if settings.documents else (text for row in examples for text in (row.prompt, row.answer or ""))
+    if spelled := next(filter(None, map(student.chat.form.controls.search, texts)), None):
+        yield "note", f"Some rows spell a control token, such as {spelled[0]}. It is read as ordinary text."
     if plan.method.writer == "you":
         return
     if plan.method.has_teacher and (count := sum(bool(row.answer) for row in examples)):

@@ -25,7 +25,7 @@ from .processes import Team
 from .rules import reasoning_findings, thinks
 from .runs import Run
 
-# %% ../../nbs/api/train/answers.ipynb #53d88432
+# %% ../../nbs/api/train/answers.ipynb #822752f0
 def _prompt(plan: Plan, item: int) -> Any:
     example = plan.items[item]
     return example.prompt if len(example.messages) == 1 else example.messages
@@ -33,9 +33,9 @@ def _prompt(plan: Plan, item: int) -> Any:
 
 def _taught(plan: Plan, reply: Reply) -> str:
     reasoning, answer = reply.split()
-    if not (plan.settings.keep_reasoning and plan.student.chat.form.frame.fence):
+    if not plan.settings.keep_reasoning or plan.student.chat.form.frame.off:
         return answer
-    return join_reasoning(reasoning, answer, reply.truncated) if reply.reasoning else reply.text
+    return join_reasoning(reasoning, answer) if reply.reasoning else reply.text
 
 
 def _recorded(row: Record) -> Reply:
@@ -44,9 +44,10 @@ def _recorded(row: Record) -> Reply:
 
 def _row(plan: Plan, teacher: Teacher, item: int, reply: Reply) -> Record:
     reasoning, answer = reply.split()
-    row = {"index": item, "prompt": _prompt(plan, item), "answer": answer, "truncated": reply.truncated}
+    cut = reply.truncated or bool(reasoning and not answer)  # a function does not say so
+    row = {"index": item, "prompt": _prompt(plan, item), "answer": answer, "truncated": cut}
     row |= {"reasoning": reasoning} if reasoning else {}
-    if teacher.keeps_limit or reply.truncated:
+    if teacher.keeps_limit or cut:
         return row
     fits = len(plan.student.chat.plain_ids(_taught(plan, _recorded(row)))) <= plan.settings.max_tokens
     return row if fits else row | {"truncated": True, "whole": True}

@@ -27,7 +27,7 @@ from ..methods import METHODS, Method
 from ..settings import Settings
 from .inputs import earlier_run, read_inputs
 
-# %% ../../nbs/api/train/plan.ipynb #be73f509
+# %% ../../nbs/api/train/plan.ipynb #f3a82d99
 WINDOW = 1024  # tokens of a document in one row
 
 
@@ -37,7 +37,7 @@ def _windows(documents: Sequence[str], student: Outline) -> list[Transcript]:
     end = student.chat.end_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     for text in documents:
         ids = [end if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
-        ids += [*student.chat.plain_ids(text), end]
+        ids += [*tokenizer.encode(text, add_special_tokens=False, verbose=False), end]
         rows += [Transcript([ids[start]], ids[start + 1 : start + 1 + size]) for start in range(0, len(ids) - 1, size)]
     return rows
 

@@ -28,7 +28,7 @@ from .cost import capacity, held_memory
 from .inputs import refuse_deleting
 from .plan import Plan
 
-# %% ../../nbs/api/train/rules.ipynb #3a7a3c34
+# %% ../../nbs/api/train/rules.ipynb #5da50723
 Findings: TypeAlias = Iterator[tuple[Literal["problem", "warning", "note"], str]]
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -44,7 +44,7 @@ def thinks(chat: Chat) -> bool:
     chat = chat.with_note()
     if "enable_thinking" in chat.jinja:
         return chat.render(HELLO) != replace(chat, options=chat.options | {"enable_thinking": False}).render(HELLO)
-    return chat.form.frame.native and chat.form.frame.fence is not None
+    return chat.form.frame.native and not chat.form.frame.off
 
 
 def _stops(teacher: Outline, student: Outline) -> Findings:
@@ -71,14 +71,14 @@ def _pair(plan: Plan) -> Findings:
             "See that they are not swapped, and that it is really the better one on your prompts."
         )  # fmt: skip
 
-# %% ../../nbs/api/train/rules.ipynb #2c8dc44d
+# %% ../../nbs/api/train/rules.ipynb #3eda60c3
 def reasoning_findings(plan: Plan, which: str) -> Findings:
     "What will become of the reasoning in `which` answers, if that may come as a surprise."
     frame = student_chat(plan.teacher, plan.student).form.frame
-    if plan.given.keep_reasoning and frame.fence is None:
+    if plan.given.keep_reasoning and frame.off:
         yield "warning", (
             f"{which} come with reasoning, which is left out, since the student's thinking is switched off. To learn "
-            "it, load the student with chat_options={'enable_thinking': True}; or else set keep_reasoning=False."
+            "it, switch that on in the student's chat_options; or else set keep_reasoning=False."
         )  # fmt: skip
     elif plan.given.keep_reasoning and not frame.native:
         yield "warning", (
@@ -87,6 +87,20 @@ def reasoning_findings(plan: Plan, which: str) -> Findings:
         )  # fmt: skip
 
 
+def _switches(plan: Plan) -> Findings:
+    for model in filter(None, [plan.teacher, plan.student]):
+        if model.chat.options.get("enable_thinking") is False and thinks(model.chat):
+            yield "warning", (
+                f"The template of {model.name} does not read enable_thinking, so that model still thinks. "
+                "off_policy and finetune can leave reasoning out, with keep_reasoning=False."
+            )  # fmt: skip
+    if plan.teacher and plan.method.teacher_reads and plan.teacher.chat.form.frame.off and thinks(plan.student.chat):
+        yield "warning", (
+            "The student thinks before it answers, and the teacher, whose thinking is switched off, would grade "
+            "those thoughts as answers. Give both the same chat_options."
+        )  # fmt: skip
+
+# %% ../../nbs/api/train/rules.ipynb #6cb57c1f
 def _thinking(plan: Plan) -> Findings:
     teacher, rows = plan.teacher, [] if plan.given.documents else plan.examples
     if plan.method.writer == "you" and (count := sum(bool(row.reasoning) for row in rows)):
@@ -201,7 +215,7 @@ def weight_findings(plan: Plan, student: Model) -> Findings:
             "lora_rank=None, or start from the model's instruction-tuned version."
         )  # fmt: skip
 
-# %% ../../nbs/api/train/rules.ipynb #99d00e65
+# %% ../../nbs/api/train/rules.ipynb #168dd022
 def _fits(plan: Plan) -> Findings:
     device, needed = plan.student.device, sum(held_memory(plan).values())
     has = capacity(device)
@@ -217,7 +231,7 @@ def essentials(plan: Plan) -> Findings:
     "What stops a run, or is likely to spoil it."
     for model in filter(None, [plan.teacher, plan.student]):
         refuse_deleting(plan.given, model.name, model.config.name_or_path if model.lora_rank else None)
-    for find in (_pair, _thinking, _rows, _precision, _fits):
+    for find in (_pair, _switches, _thinking, _rows, _precision, _fits):
         yield from find(plan)
     if student := plan.student.model:
         yield from weight_findings(plan, replace(student, chat=student_chat(plan.teacher, plan.student)))
