@@ -255,3 +255,10 @@ def test_a_hub_that_asks_us_to_wait_is_not_a_missing_config(tmp_path):
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         server.shutdown()
     assert done.returncode == 1 and "rate limit is reached" in done.stderr and "no config.json" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_real_base_models_end_of_turn_token_is_told_from_a_trained_one():
+    base, tuned = (od.load(f"HuggingFaceTB/SmolLM2-135M{kind}") for kind in ("", "-Instruct"))
+    reports = [od.check(ROWS, teacher=tuned, student=student, method="off_policy") for student in (base, tuned)]
+    assert ["never trained" in str(report.warnings) for report in reports] == [True, False]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRICES', 'capacity', 'held_memory', 'Memory', 'estimate_memory', 'Cost', 'estimate_cost']
 
-# %% ../../nbs/api/train/cost.ipynb #960f0cdb
+# %% ../../nbs/api/train/cost.ipynb #a256bf5d
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,10 +18,10 @@ import torch
 from ..engine.fast import memory
 from ..llm.networks import skeleton
 from ..llm.outlines import Outline
-from ..llm.quantized import stored_bytes
+from ..llm.quantized import method_of, stored_bytes
 from .plan import WINDOW, Plan, Range
 
-# %% ../../nbs/api/train/cost.ipynb #57edfa1a
+# %% ../../nbs/api/train/cost.ipynb #b3a453cd
 def capacity(device: torch.device) -> int:
     "The bytes that a device has. On a CPU, a container's limit counts."
     if device.type == "cuda":
@@ -34,7 +34,9 @@ def capacity(device: torch.device) -> int:
 def _storage(outline: Outline, device: torch.device) -> dict[Any, int]:
     if outline.model is None:
         gpus = torch.cuda.device_count() or 1 if outline.options.get("device") == "auto" else 1
-        size = stored_bytes(skeleton(outline.config), outline.config, outline.dtype.itemsize) // gpus
+        size = outline.parameters * outline.dtype.itemsize // gpus
+        if method_of(outline):
+            size = stored_bytes(skeleton(outline.config), outline.config, outline.dtype.itemsize) // gpus
         return {(outline.name, outline.dtype): size} if outline.device == device else {}
     return {w.data_ptr(): w.nbytes for w in outline.model.network.parameters() if w.device == device}
 
