@@ -13,7 +13,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from helpers import adapted, byte_tokenizer, logits, random_model, stop_after
+from helpers import TEMPLATE, adapted, byte_tokenizer, logits, random_model, stop_after
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -262,3 +262,9 @@ def test_a_real_base_models_end_of_turn_token_is_told_from_a_trained_one():
     base, tuned = (od.load(f"HuggingFaceTB/SmolLM2-135M{kind}") for kind in ("", "-Instruct"))
     reports = [od.check(ROWS, teacher=tuned, student=student, method="off_policy") for student in (base, tuned)]
     assert ["never trained" in str(report.warnings) for report in reports] == [True, False]
+
+
+def test_a_template_that_only_the_image_processor_has_is_used(tmp_path):
+    keep(random_model().network, tmp_path, byte_tokenizer(template=None))
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}), encoding="utf-8")
+    assert od.load(tmp_path).chat.template == TEMPLATE
