@@ -49,7 +49,7 @@ def brought_by(requirements):
 
 def test_the_library_imports_only_what_a_plain_install_brings():
     """The installs below borrow this environment's packages, so they cannot notice a development-only import."""
-    brought = brought_by(declared("odistill", "requirements")) | {"bitsandbytes"}  # only for weights that it made
+    brought = brought_by(declared("odistill", "requirements"))
     imported, providers = set(), packages_distributions()
     for file in ROOT.glob("odistill/**/*.py"):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
@@ -57,7 +57,7 @@ def test_the_library_imports_only_what_a_plain_install_brings():
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.split(".")[0])
-    outside = imported - sys.stdlib_module_names - {"odistill"}
+    outside = imported - sys.stdlib_module_names - {"odistill", "bitsandbytes"}  # only for weights that it made
     assert "torch" in outside
     assert not [name for name in outside if not brought & set(map(canonicalize_name, providers.get(name, [])))]
 
