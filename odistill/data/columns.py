@@ -228,7 +228,7 @@ def settle_answer(parts: RowParts, chosen: bool = False) -> RowParts:
         parts.answer = parts.answer if parts.answer and parts.answer.content != last.content else last
     return parts
 
-# %% ../../nbs/api/data/columns.ipynb #fd4ad7a3
+# %% ../../nbs/api/data/columns.ipynb #8bfcecab
 _CHOOSE = 'Rename a column, or choose one with read_prompts(..., {}_column="...").'
 
 
@@ -256,10 +256,9 @@ def take_apart(
     if answer is None and not (answer_column or answered) and "reward_model" in row:
         if isinstance(truth := _at(row, "reward_model.ground_truth"), str | int | float):
             answer, given = "reward_model", truth
-    parts.answer, system = (
-        _answer(given, parts) if prompt or not prompt_column else None,
-        _take(row, _SYSTEM, None, "")[1],
-    )
+    if prompt or not prompt_column:  # a DPO file's answer may bring the prompt with it
+        parts.answer = _answer(given, parts)
+    _, system = _take(row, _SYSTEM, None, "")
     if prompt is None and not parts.turns:
         raise OdistillError(f"No column {prompt_column or 'prompt'!r} among {list(whole)}. {_CHOOSE.format('prompt')}")
     parts.fields = {name: plain_value(value) for name, value in row.items()}

@@ -131,7 +131,7 @@ def _drop_rejected(rows: list[tuple[str, RowParts]]) -> str | None:
     rows[:] = [(where, row) for where, row in rows if id(row) not in gone]
     return f"{found}, so their rows are left out."
 
-# %% ../../nbs/api/data/examples.ipynb #2ab33841
+# %% ../../nbs/api/data/examples.ipynb #23555b2d
 def _parts(row: Any, prompt_column: str | None, answer_column: str | None, apart: str | None) -> list[RowParts]:
     if isinstance(row, Example):
         whole = None if row.answer is None else as_text(row.answer if row.as_given is None else row.full_answer)
@@ -156,13 +156,13 @@ def _check_size(characters: int) -> None:
         raise OdistillError(f"{characters:,} characters are over a row's limit of {MAX_CHARACTERS:,}. Split the text.")
 
 
-def _at(where: str, function: Any, *arguments: Any) -> Any:
+def _placed(where: str, function: Any, *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except OdistillError as error:
         raise OdistillError(f"{where}: {error}") from None
 
-# %% ../../nbs/api/data/examples.ipynb #f6a6db07
+# %% ../../nbs/api/data/examples.ipynb #f2b8c2a4
 def read_examples(
     source: Prompts,
     prompt_column: str | None = None,
@@ -185,10 +185,12 @@ def read_examples(
         names = sorted(map(str, set().union(*keys)))
         raise OdistillError(f"{rows[0][0]}: No column {answer_column!r} among {names}. Check answer_column.")
     found = [
-        (where, each) for where, row in rows for each in _at(where, _parts, row, prompt_column, answer_column, apart)
+        (where, each)
+        for where, row in rows
+        for each in _placed(where, _parts, row, prompt_column, answer_column, apart)
     ]
     told = [_drop_rejected(found), _letter_answers(parts := [row for _, row in found]), *_left_out(parts)]
-    examples = [_at(where, _example, row) for where, row in found]
+    examples = [_placed(where, _example, row) for where, row in found]
     if any(told):
         warn(f"{source}: " * named + " ".join(filter(None, told)))
     return examples
@@ -210,7 +212,7 @@ def duplicate_key(row: Example | str) -> tuple[str, ...]:
     texts = [row] if isinstance(row, str) else [turn["content"] for turn in row.messages]
     return tuple(" ".join(text.casefold().split()) for text in texts)
 
-# %% ../../nbs/api/data/examples.ipynb #3ccceb9b
+# %% ../../nbs/api/data/examples.ipynb #f2d781b0
 _DOCUMENT = ("text", "document", "content")
 
 
@@ -228,7 +230,9 @@ def read_documents(source: Prompts, encoding: str | None = None) -> list[str]:
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
     if path is not None and path.suffix.lower() in (".txt", ".md") and path.is_file():
         source = [text.strip() for text in re.split(r"\n\s*\n", decode(path, encoding)) if text.strip()]
-    documents = [_at(where, _document, row) for where, row in read_rows(source, Layout(_DOCUMENT, _DOCUMENT, encoding))]
+    documents = [
+        _placed(where, _document, row) for where, row in read_rows(source, Layout(_DOCUMENT, _DOCUMENT, encoding))
+    ]
     if not documents:
         raise OdistillError("There are no documents. Give at least one.")
     return documents

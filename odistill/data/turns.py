@@ -45,11 +45,11 @@ def as_text(value: Any) -> str:
         raise OdistillError("The text holds half of a character, as when an emoji is cut in two. Remove it.")
     return text
 
-# %% ../../nbs/api/data/turns.ipynb #92678212
+# %% ../../nbs/api/data/turns.ipynb #ccd7a88d
 _ITEM = re.compile(
     r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[}\])])(\s+(?=['"{\[]|array\())?|array(?=\()|,\s+dtype=\w+"""
 )
-_TURN = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content)["']\s*:""")
+_TURN = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 _ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user",
     "assistant": "assistant", "gpt": "assistant", "model": "assistant",
@@ -76,7 +76,7 @@ def role_of(turn: Any) -> str | None:
 
 def turns_in(value: Any) -> Any:
     "The turns that a cell spells out. Any other value is returned as it is."
-    if not (isinstance(value, str) and (found := _TURN.match(value)) and found[1]):
+    if not (isinstance(value, str) and _TURN.match(value)):
         return plain_value(value)
     if isinstance(turns := unpacked(value), str) and not re.search(r"\}\s*\]\s*\S", value):
         raise OdistillError(f"The conversation {value!r:.60} is damaged or cut short. Save the table as JSON Lines.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['twin', 'is_adapter', 'adapter_rank', 'merged', 'cannot_train', 'trainable', 'adapter_size', 'fingerprint']
 
-# %% ../../nbs/api/llm/adapters.ipynb #7ecee44a
+# %% ../../nbs/api/llm/adapters.ipynb #d9f5a67c
 import copy
 import hashlib
 import re
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..errors import OdistillError
 from . import quantized
-from .networks import offloaded, text_decoder
+from .networks import decoder_prefix, offloaded
 from .threads import BUILDING, turn_with
 
 if TYPE_CHECKING:
@@ -81,14 +81,13 @@ def merged(network: Any, device: torch.device | str | None = None) -> Any:
         network.config.tie_word_embeddings = False
     return network.merge_and_unload()
 
-# %% ../../nbs/api/llm/adapters.ipynb #9c25b4df
+# %% ../../nbs/api/llm/adapters.ipynb #96993ef8
 def _with_lora(network: Any, rank: int, seed: int) -> Any:
     from peft import LoraConfig, get_peft_model  # peft takes seconds to import
 
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    if (decoder := text_decoder(network)) is not network:
-        path = next(path for path, part in network.named_modules() if part is decoder)
-        config.exclude_modules = rf"(?!{re.escape(path)}\.).*"
+    if prefix := decoder_prefix(network):
+        config.exclude_modules = f"(?!{re.escape(prefix)}).*"
     with BUILDING, torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out")  # GPT-2's layers, which peft then handles
         torch.default_generator.manual_seed(seed)

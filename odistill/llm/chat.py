@@ -159,18 +159,15 @@ class _Format:
         tokenizer.chat_template = "".join(sets) + self.jinja
         return tokenizer
 
-# %% ../../nbs/api/llm/chat.ipynb #b19f9be7
+# %% ../../nbs/api/llm/chat.ipynb #dacce81b
 class Chat(_Format):
     "How one model reads prompts, and writes and ends answers."
 
     @classmethod
     def of(cls, tokenizer: Any, stop_ids: Iterable[int] = ()) -> "Chat":
         "Read a tokenizer's format. `stop_ids` are those of the model's generation config."
-        form, size, listed = (
-            Template(tokenizer, jinja_of(tokenizer)),
-            max(tokenizer.get_vocab().values()) + 1,
-            [*stop_ids],
-        )
+        form, listed = Template(tokenizer, jinja_of(tokenizer)), [*stop_ids]
+        size = max(tokenizer.get_vocab().values()) + 1
         if (end_id := form.end_id(listed)) is None:
             raise OdistillError("The tokenizer has no end token, so answers could never stop. Set its eos_token.")
         stops = frozenset(i for i in (*listed, end_id, tokenizer.eos_token_id) if i is not None and 0 <= i < size)

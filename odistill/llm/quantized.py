@@ -17,7 +17,7 @@ from torch import nn
 from ..errors import OdistillError
 from .networks import text_decoder
 
-# %% ../../nbs/api/llm/quantized.ipynb #e9eb12f3
+# %% ../../nbs/api/llm/quantized.ipynb #68dc07de
 _REPACKS = "support_avx512bf16_for_cpu"
 
 
@@ -29,7 +29,7 @@ def own_copy(weight: Any, memo: dict[int, Any]) -> Any:
     "A quantized weight that can change without the original, as far as its library allows."
     if not _in_bits(weight):
         return weight
-    fresh = memo[id(weight)] = torch.Tensor._make_subclass(type(weight), weight.data, False)
+    fresh = torch.Tensor._make_subclass(type(weight), weight.data, False)
     vars(fresh).update({name: value for name, value in vars(weight).items() if name != "module"})
     if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
         from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse as unpack
@@ -93,10 +93,10 @@ def dequantize(network: Any) -> None:
         for name in ("quantization_config", "_pre_quantization_dtype") if "config" in vars(part) else ():
             vars(part.config).pop(name, None)
 
-# %% ../../nbs/api/llm/quantized.ipynb #64095586
-def stored_bytes(network: Any, config: Any, itemsize: int) -> int:
-    "What the weights of a skeleton will take, once they are loaded as `config` has them."
-    scheme, weights = _scheme(config), network.parameters()
+# %% ../../nbs/api/llm/quantized.ipynb #c3869547
+def stored_bytes(network: Any, itemsize: int) -> int:
+    "What the weights of a skeleton will take, once they are loaded as its config has them."
+    scheme, weights = _scheme(network.config), network.parameters()
     inner = (group.get("weights") or {} for group in (scheme.get("config_groups") or {}).values())
     named = 4 if scheme.get("load_in_4bit") or "4" in str(scheme.get("quant_method")) else 8
     bits = (scheme.get("bits") or next(inner, {}).get("num_bits") or named) if scheme else 8 * itemsize

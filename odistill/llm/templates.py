@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN_TEMPLATE', 'jinja_of', 'assistant_turn', 'Frame', 'Template']
 
-# %% ../../nbs/api/llm/templates.ipynb #d2b46bcc
+# %% ../../nbs/api/llm/templates.ipynb #5e6cc8a4
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -17,6 +17,7 @@ from jinja2 import TemplateError
 
 from ..data.examples import Messages
 from ..data.reasoning import CLOSE, OPEN
+from ..data.turns import REASONING
 
 # %% ../../nbs/api/llm/templates.ipynb #c7ab58a3
 PLAIN_TEMPLATE = (
@@ -33,14 +34,14 @@ def jinja_of(tokenizer: Any) -> str:
     opens_with_bos = tokenizer.bos_token is not None and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
     return "{{ bos_token }}" * opens_with_bos + PLAIN_TEMPLATE
 
-# %% ../../nbs/api/llm/templates.ipynb #d7e26a59
+# %% ../../nbs/api/llm/templates.ipynb #c71cee2c
 _ASKED, _THOUGHT, _SAID = "7q7q7", "7t7t7", "7s7s7"
 _QUESTION = {"role": "user", "content": _ASKED}
 
 
 def assistant_turn(answer: str, reasoning: str | None = None) -> dict[str, str]:
     "A turn as templates expect it."
-    thoughts = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), reasoning) if reasoning else {}
+    thoughts = dict.fromkeys(REASONING, reasoning) if reasoning else {}
     return {"role": "assistant", "content": answer, **thoughts}
 
 
@@ -119,17 +120,13 @@ def _frame(template: _Renderer) -> Frame:
     native = bool(shown or opened or channels or "</think>" in template.jinja)
     return Frame(prompt, fence[1] if opened and "</think>" not in head else head, fence, off, opened, native, tail)
 
-# %% ../../nbs/api/llm/templates.ipynb #7a7b03d3
+# %% ../../nbs/api/llm/templates.ipynb #44aff3d1
 def _controls(template: "Template") -> re.Pattern[str]:
-    added, talk = (
-        template.tokenizer.added_tokens_decoder.values(),
-        template.after_question(assistant_turn(_SAID), _QUESTION),
-    )
-    marks = "".join(
-        [talk, template.frame.prompt, template.frame.tail, *(template.frame.fence if template.frame.native else ())]
-    )
+    frame, talk = template.frame, template.after_question(assistant_turn(_SAID), _QUESTION)
+    marks = "".join([talk, frame.prompt, frame.tail, *(frame.fence if frame.native else ())])
+    added = template.tokenizer.added_tokens_decoder.values()
     names = {token.content for token in added if token.special or token.content in marks}
-    names |= {"<think>", "</think>"} if template.frame.native else set()
+    names |= {"<think>", "</think>"} if frame.native else set()
     spelled = sorted((name for name in names if len(name.strip()) > 1), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, spelled)) or "(?!)")
 

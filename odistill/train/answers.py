@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['collect', 'carry_over']
 
-# %% ../../nbs/api/train/answers.ipynb #aa3bcef9
+# %% ../../nbs/api/train/answers.ipynb #f6287624
 import json
 from collections import defaultdict
 from collections.abc import Callable
@@ -22,24 +22,23 @@ from .batches import batch
 from .hooks import Record
 from .plan import Plan
 from .processes import Team
-from .rules import reasoning_findings, thinks
+from .rules import heed, reasoning_findings, thinks
 from .runs import Run
 
-# %% ../../nbs/api/train/answers.ipynb #822752f0
+# %% ../../nbs/api/train/answers.ipynb #dc87b02a
 def _prompt(plan: Plan, item: int) -> Any:
     example = plan.items[item]
     return example.prompt if len(example.messages) == 1 else example.messages
 
 
-def _taught(plan: Plan, reply: Reply) -> str:
-    reasoning, answer = reply.split()
-    if not plan.settings.keep_reasoning or plan.student.chat.form.frame.off:
-        return answer
-    return join_reasoning(reasoning, answer) if reply.reasoning else reply.text
-
-
 def _recorded(row: Record) -> Reply:
     return Reply(row["answer"], row["truncated"] and not row.get("whole"), reasoning=row.get("reasoning"))
+
+
+def _taught(plan: Plan, row: Record) -> str:
+    if plan.settings.keep_reasoning and not plan.student.chat.form.frame.off:
+        return join_reasoning(row.get("reasoning"), row["answer"])
+    return _recorded(row).split()[1]  # a released run's answer may hold its reasoning
 
 
 def _row(plan: Plan, teacher: Teacher, item: int, reply: Reply) -> Record:
@@ -49,18 +48,18 @@ def _row(plan: Plan, teacher: Teacher, item: int, reply: Reply) -> Record:
     row |= {"reasoning": reasoning} if reasoning else {}
     if teacher.keeps_limit or cut:
         return row
-    fits = len(plan.student.chat.plain_ids(_taught(plan, _recorded(row)))) <= plan.settings.max_tokens
+    fits = len(plan.student.chat.plain_ids(_taught(plan, row))) <= plan.settings.max_tokens
     return row if fits else row | {"truncated": True, "whole": True}
 
 
 def _for_training(plan: Plan, row: Record) -> Reply:
-    chat, text = plan.student.chat, _taught(plan, _recorded(row))
+    chat, text = plan.student.chat, _taught(plan, row)
     if row.get("whole"):
         ids = chat.plain_ids(text)[: plan.settings.max_tokens]
         text = chat.tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")
     return Reply(text, row["truncated"])
 
-# %% ../../nbs/api/train/answers.ipynb #8b47b5de
+# %% ../../nbs/api/train/answers.ipynb #275fa62e
 def _needed(plan: Plan) -> list[int]:
     settings, training = plan.settings, set(range(plan.rows))
     if settings.answers(plan.rows) < plan.rows:
@@ -82,8 +81,7 @@ def _tell(plan: Plan, rows: list[Record], new: int) -> None:
     if unfinished := sum(row["truncated"] and "reasoning" in row for row in blank):
         warn(f"{unfinished} of the teacher's replies were cut off before their answer began. Raise max_answer_tokens.")
     if thoughts and not (plan.teacher and thinks(plan.teacher.chat)):  # such a teacher was warned of at the start
-        for _, message in reasoning_findings(plan, f"{thoughts} of the teacher's answers"):
-            warn(message)
+        heed(reasoning_findings(plan, f"{thoughts} of the teacher's answers"))
     if empty:
         warn(f"{empty} of the teacher's answers are empty, and teach the student to say nothing. Check the teacher.")
 

@@ -21,7 +21,7 @@ from ..llm.outlines import Outline
 from ..llm.quantized import method_of, stored_bytes
 from .plan import WINDOW, Plan, Range
 
-# %% ../../nbs/api/train/cost.ipynb #b3a453cd
+# %% ../../nbs/api/train/cost.ipynb #27309c91
 def capacity(device: torch.device) -> int:
     "The bytes that a device has. On a CPU, a container's limit counts."
     if device.type == "cuda":
@@ -36,7 +36,7 @@ def _storage(outline: Outline, device: torch.device) -> dict[Any, int]:
         gpus = torch.cuda.device_count() or 1 if outline.options.get("device") == "auto" else 1
         size = outline.parameters * outline.dtype.itemsize // gpus
         if method_of(outline):
-            size = stored_bytes(skeleton(outline.config), outline.config, outline.dtype.itemsize) // gpus
+            size = stored_bytes(skeleton(outline.config), outline.dtype.itemsize) // gpus
         return {(outline.name, outline.dtype): size} if outline.device == device else {}
     return {w.data_ptr(): w.nbytes for w in outline.model.network.parameters() if w.device == device}
 

@@ -68,7 +68,7 @@ def _lengths(examples: Sequence[Any], teacher: Outline | None, student: Outline)
     most = max(map(len, [*ids, chat.prompt_ids(longest)]))
     return Lengths(fmean(map(len, ids)), fmean(map(len, read)), len(commonprefix(ids)), most, given)
 
-# %% ../../nbs/api/train/plan.ipynb #0151f633
+# %% ../../nbs/api/train/plan.ipynb #f8fd4c2c
 @dataclass(frozen=True)
 class _Request:
     given: Settings  # as the caller gave them; `settings` has them filled in
@@ -109,11 +109,9 @@ class _Request:
         if self.given.documents:
             return None
         found = scorer(self.given.score, self.held, self.examples)
-        if found and self.given.score is None:  # a run keeps the default that it began with
-            was = (earlier_run(self.given) or {}).get("inputs", {}).get("score")
-            return (
-                scorer(was, self.held, self.examples) if found[0] == "number" and was in ("contains", "f1") else found
-            )
+        if found and found[0] == "number" and self.given.score is None:  # a run keeps the default that it began with
+            if (was := (earlier_run(self.given) or {}).get("inputs", {}).get("score")) in ("contains", "f1"):
+                return scorer(was, self.held, self.examples)
         return found
 
 # %% ../../nbs/api/train/plan.ipynb #21c3704f

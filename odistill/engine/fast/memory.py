@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-# %% ../../../nbs/api/engine/fast/memory.ipynb #d147a16c
+# %% ../../../nbs/api/engine/fast/memory.ipynb #1e5895c2
 def budget(device: torch.device, coming: float = 0) -> int:
     "Bytes for the activations of one micro-batch, or for the sampler's cache, once `coming` more are loaded."
     if device.type != "cuda":
@@ -37,10 +37,8 @@ def _layers(config: Any) -> list[Any]:
 
 def activation_bytes(config: Any, itemsize: int = 4, checkpointing: bool = False) -> int:
     "Roughly what the backward pass keeps for one token."
-    width, inner = (
-        config.get_text_config().hidden_size,
-        [getattr(c, "intermediate_size", None) for c in _layers(config)],
-    )
+    width = config.get_text_config().hidden_size
+    inner = [getattr(layer, "intermediate_size", None) for layer in _layers(config)]
     layers = [10 * width + 3 * (size if isinstance(size, int) else 4 * width) for size in inner]
     return itemsize * (len(layers) * width + max(layers) if checkpointing else sum(layers))
 
