@@ -46,12 +46,13 @@ _DECLARED = [
     Method(
         "on_policy", "On-policy distillation", "The student writes, and the teacher grades every token.",
         writer="student", loss="divergence", rates=(2e-5, 1e-3),
-        settings=("beta", "max_practice_tokens", "temperature", "samples_per_prompt", "student_share", "estimator"),
+        settings=("beta", "max_practice_tokens", "temperature", "samples_per_prompt", "student_share", "estimator",
+                  "loss"),
     ),
     Method(
         "off_policy", "Off-policy distillation", "The teacher writes, and the student is fine-tuned on the text.",
         writer="teacher", loss="cross-entropy", rates=(2e-5, 2e-3),
-        settings=("max_answer_tokens", "teacher_temperature", "keep_reasoning"),
+        settings=("max_answer_tokens", "teacher_temperature", "keep_reasoning", "keep", "answers"),
     ),
     Method(
         "finetune", "Fine-tuning", "Train on your own answers or documents.",

@@ -33,6 +33,8 @@ _COUNT: Rule = (lambda v: _is(Integral, v) and v >= 1, "a whole number, 1 or mor
 _POSITIVE: Rule = (lambda v: _is(Real, v) and v > 0, "a number above 0")
 _SHARE: Rule = (lambda v: _is(Real, v) and 0 <= v <= 1, "a number from 0 to 1")
 _TEMPERATURE: Rule = (lambda v: _is(Real, v) and v >= 0, "0 for the likeliest token, or a number above 0")
+_FOLDER: Rule = (lambda v: isinstance(v, str | PathLike) and v != "", "a folder", None)
+_GATE: Rule = (lambda v: isinstance(v, str) or callable(v), "a score's name or a function (example, text)", None)
 _FLAG: Rule = (lambda v: isinstance(v, bool), "True or False")
 
 
@@ -73,6 +75,9 @@ class Own(TypedDict, total=False):
     estimator: Annotated[str, Setting("exact", (lambda v: v in ("exact", "sampled"), "'exact' or 'sampled'"),
         "`exact` sums over the vocabulary, `sampled` uses the written token alone. That estimates reverse KL, and "
         "needs `beta`, `temperature` and `student_share` all at 1.", ("exact", "sampled"))]
+    loss: Annotated[Callable[..., Any] | None, Setting(None, (callable, "a function of two models' logits", None),
+        "Your own function in place of `divergence`. It gets the keywords `teacher` and `student`, logits of shape "
+        "`[tokens, vocabulary]`, and returns a loss for each token.", kept="no")]
     max_answer_tokens: Annotated[int, Setting(1000, _COUNT,
         "The length limit of the teacher's answers, and of the student's in validation. For a function it counts the "
         "student's tokens. A cut answer gets no end token. Your own answers are not cut to it.", _LIMITS)]
@@ -81,6 +86,11 @@ class Own(TypedDict, total=False):
     keep_reasoning: Annotated[bool, Setting(True, _FLAG,
         "Train on the reasoning that comes with an answer. It is rewritten in the student's own format, and left out "
         "if the student's thinking is switched off.")]
+    keep: Annotated[str | Callable[..., Any] | None, Setting(None, _GATE,
+        "A score, or a function `(example, text)`, that says which of the teacher's answers to train on. An answer "
+        "needs 0.5 or `True`, and under `json` full marks.", kept="no")]
+    answers: Annotated[str | Path | None, Setting(None, (_FOLDER[0], "a run's folder or its answers.jsonl", None),
+        "An earlier run's folder or `answers.jsonl`, whose answers are not asked for again.", kept="no")]
     documents: Annotated[bool, Setting(False, _FLAG,
         "Train on every token of plain texts, with no chat format. Long ones go in rows of up to 1,024 tokens.")]
 # fmt: on
@@ -117,7 +127,7 @@ class Fitting(TypedDict, total=False):
 
 # %% ../nbs/api/settings.ipynb #3f96f6f7
 _Prompts: TypeAlias = str | Path | Iterable[Any]
-_FOLDER: Rule = (lambda v: isinstance(v, str | PathLike) and v != "", "a folder", None)
+_TRACKERS: Rule = (lambda v: isinstance(v, str | list | tuple), "a tracker's name, or a list of them", None)
 _HELD_OUT: Rule = (lambda v: not isinstance(v, Real) or 0 < float(v) < 1, "prompts, or a share between 0 and 1")
 
 
@@ -127,9 +137,9 @@ class Watching(TypedDict, total=False):
         "Held-out prompts, or a share such as 0.2 to split off. The split is seeded, and keeps prompts that differ "
         "only in case or spacing on one side.", (None, 0.05, 0.1, 0.2), kept="no")]
     score: Annotated[str | Callable[..., float] | None, Setting(None, _ANY,
-        "`exact`, `contains`, `f1`, `number` or a function `(example, text)`. It scores the student's greedy answers "
-        "in validation, and is the reward of `reinforce`. By default the reference answers choose it; with none, "
-        "validation measures the method's own loss.", kept="no")]
+        "`exact`, `contains`, `f1`, `number`, `json` or a function `(example, text)`. It scores the student's greedy "
+        "answers in validation, and is the reward of `reinforce`. By default the reference answers choose it; with "
+        "none, validation measures the method's own loss.", kept="no")]
     validate_every: Annotated[int | Auto, Setting("auto", (*_COUNT, "auto"),
         "Steps between validations. `auto` is a quarter of the run. The first is before training, and the last at "
         "the end.")]
@@ -141,6 +151,9 @@ class Watching(TypedDict, total=False):
         "times, and how a teacher with its vocabulary grades its first answer.", kept="no")]
     callback: Annotated[Callable[..., Any] | None, Setting(None, (callable, "a function of one step's record", None),
         "A function given each step's record. Raise `KeyboardInterrupt` in it to stop this run early.", kept="no")]
+    report_to: Annotated[str | list[str] | None, Setting(None, _TRACKERS,
+        "Trackers to send each step to, such as `tensorboard` or `wandb`. Any that accelerate knows will do. Their "
+        "files go in the run's folder, under `trackers`.", kept="no")]
     progress: Annotated[bool, Setting(True, _FLAG,
         "Show the choices, a bar with the loss and the time left, and in a notebook a live plot.", kept="no")]
 
@@ -191,7 +204,7 @@ class Settings(_Values):
         "The length limit of this method's answers."
         return getattr(self, METHODS[self.method].limit)
 
-    def answers(self, rows: int) -> int:
+    def answer_count(self, rows: int) -> int:
         "How many answers the whole run trains on."
         if self.epochs is None:
             return self.steps * self.batch_size
@@ -211,7 +224,7 @@ class Settings(_Values):
             batch_size=batch if self.batch_size == "auto" else self.batch_size,
         )
         if self.epochs is not None:
-            steps = math.ceil(chosen.answers(rows) / chosen.batch_size)
+            steps = math.ceil(chosen.answer_count(rows) / chosen.batch_size)
         else:  # one pass over the prompts, or as many as it takes to learn something
             steps = self.steps or max(math.ceil(rows * group / chosen.batch_size), 60 if toy else 24)
         every = math.ceil(steps / 4) if self.validate_every == "auto" else self.validate_every
@@ -244,6 +257,9 @@ def make_settings(method: str, /, **given: Any) -> Settings:
     conflicts = {
         "Both epochs and steps are given. Keep one.": it.epochs is not None and it.steps is not None,
         "resume=True needs the run's folder. Give out.": it.resume and it.out is None,
+        "report_to needs a folder for the trackers' files. Give out.": it.report_to and it.out is None,
+        "loss takes the place of the divergence, so beta and estimator would do nothing. Leave them out.": it.loss
+        and (it.beta, it.estimator) != (1, "exact"),
         "estimator='sampled' estimates reverse KL from the student's own samples. Set beta, temperature and "
         "student_share to 1, or use estimator='exact'.": it.estimator == "sampled"
         and not it.beta == it.temperature == it.student_share == 1,

@@ -15,6 +15,7 @@ from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any
 
+from .objects import object_text
 from .sheets import Layout, column_key
 from odistill.data.turns import (
     REASONING,
@@ -180,6 +181,11 @@ def _join_prompt(parts: RowParts, passage: bool) -> None:
     parts.turns = [*history, Turn("user", "\n\n".join([asked.content, *extras]))]
 
 # %% ../../nbs/api/data/columns.ipynb #d98a1dff
+def _is_turn(value: Mapping[Any, Any]) -> bool:
+    "A task's object may have a field named `role` or `from` too."
+    return bool(role_of(value) and {"content", "value", "tool_call"} & set(map(column_key, value)))
+
+
 def _spelled_reply(text: str, parts: RowParts) -> Any:
     "The turns that an answer's cell spells out, if they answer this prompt. A task's answer may be JSON too."
     turns = unpacked(text)
@@ -201,8 +207,10 @@ def _answer(value: Any, parts: RowParts) -> Turn | None:
         return last
     if isinstance(value, list) and (len(value) == 1 or (value and parts.listed)):
         value = value[0]
-    if isinstance(value, Mapping) and value.keys() & {"role", "from"}:
+    if isinstance(value, Mapping) and value.keys() & {"role", "from"} and _is_turn(value):
         return as_turn(value)
+    if isinstance(value, Mapping) and "answer_start" not in value:  # SQuAD's object only wraps its answers
+        return Turn("assistant", as_text(object_text(value))) if value else None
     if isinstance(value, Mapping) or (isinstance(value, list) and not all(isinstance(x, Mapping) for x in value)):
         raise OdistillError(
             f"Expected text as the answer but found {value!r:.80}. Choose a part of it with a dotted path, such as "

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Messages', 'Prompts', 'Conversation', 'Example', 'as_messages', 'as_example', 'read_examples', 'read_prompts',
-           'duplicate_key', 'read_documents']
+           'asked_about', 'duplicate_key', 'read_documents']
 
 # %% ../../nbs/api/data/examples.ipynb #8a9fa3f7
 import re
@@ -107,9 +107,12 @@ def _letter_answers(rows: list[RowParts]) -> str | None:
     return f"The answers are taken for positions among the choices, counted from {first}, and turned into letters."
 
 
+_BOOKKEEPING = r"|Unnamed: \d+|__index_level_0__|model_written|written_by|grown_from"  # pandas's, and `synthesize`'s
+
+
 def _left_out(rows: list[RowParts]) -> Iterable[str]:
     unread = dict.fromkeys(name for row in rows for name in row.unread)
-    unread = {name: None for name in unread if not re.fullmatch(r"|Unnamed: \d+|__index_level_0__", str(name))}
+    unread = {name: None for name in unread if not re.fullmatch(_BOOKKEEPING, str(name))}
     if meant := [name for name in unread if column_key(name) in PROMPT_PARTS]:
         yield f"The prompts leave out {', '.join(map(repr, meant))}. If they need that, put it in the prompt's column."
     if others := [name for name in unread if name not in meant]:
@@ -207,6 +210,15 @@ def read_prompts(
     return read_examples(source, prompt_column, answer_column, encoding)
 
 # %% ../../nbs/api/data/examples.ipynb #14d0500f
+def asked_about(prompt: Any) -> tuple[list[Example], bool]:
+    "What was given to an `ask`, and whether that was one prompt and not a list."
+    listed = isinstance(prompt, list | tuple)
+    if listed and not prompt:
+        return [], False
+    single = isinstance(prompt, str | Example) or (listed and isinstance(prompt[0], Mapping) and "role" in prompt[0])
+    return [as_example(prompt)] if single else read_prompts(prompt), single
+
+
 def duplicate_key(row: Example | str) -> tuple[str, ...]:
     "What an example or a document has in common with its duplicates."
     texts = [row] if isinstance(row, str) else [turn["content"] for turn in row.messages]

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .decoding import unfenced
+from .objects import Numeral
 from .sheets import Layout, Rows, column_key, read_csv, read_xlsx
 from ..errors import OdistillError
 
@@ -35,7 +36,7 @@ def _too_deep(value: Any, room: int = MAX_NESTING) -> bool:
 
 def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     "Each JSON value in `text`, with the line on which it starts."
-    decoder, content = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"[^\s\ufeff]")
+    decoder, content = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral), re.compile(r"[^\s\ufeff]")
     line, start, end = 1, 0, 0
     while found := content.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()

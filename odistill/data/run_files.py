@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'LOGS', 'ANSWERS', 'OWNED', 'SEAL', 'read_header', 'header_in', 'digest', 'examples_digest', 'seal',
-           'damaged_files', 'student_in']
+           'damaged_files', 'student_in', 'read_answers']
 
 # %% ../../nbs/api/data/run_files.ipynb #1aadf04c
 import hashlib
@@ -123,3 +123,16 @@ def student_in(folder: Path, weights: bool = True) -> Path:
                 f"finish it, or load {student} to get the older one."
             )
     return student
+
+# %% ../../nbs/api/data/run_files.ipynb #0e3f4920
+def read_answers(source: str | Path) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    "The rows of a record of answers, and the header of the run that made it."
+    path = Path(source).expanduser()
+    file = path / ANSWERS if path.is_dir() else path
+    if not file.is_file():
+        raise OdistillError(f"There are no answers at {source}. Give an off_policy run's folder, or its {ANSWERS}.")
+    rows = files.read_lines(file)
+    if not rows or not all("prompt" in row and isinstance(row.get("answer"), str) for row in rows):
+        raise OdistillError(f"{file} is not a record of answers. Each of its lines needs a prompt and an answer.")
+    beside = file.name == ANSWERS and (file.parent / "run.json").is_file()
+    return [{"truncated": False} | row for row in rows], read_header(file.parent) if beside else None

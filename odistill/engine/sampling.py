@@ -182,6 +182,8 @@ class Reply(NamedTuple):
     truncated: bool = False
     ids: list[int] | None = None
     reasoning: str | None = None  # `text` may hold it too
+    refused: str | None = None  # why there is no answer
+    usage: dict[str, float] | None = None  # a server's count of `input` and `output` tokens, and their `cost`
 
     def split(self) -> tuple[str | None, str]:
         "The reasoning, and the answer alone."

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, overload
 
 import torch
 
-from ..data.examples import Example, Messages, Prompts, as_example, read_prompts
+from ..data.examples import Example, Messages, Prompts, asked_about
 from ..errors import OdistillError
 from . import adapters
 from .chat import Chat
@@ -106,13 +106,7 @@ class Model(_Parts):
         "The answer to one prompt or conversation, or a list of answers to a list of them."
         from odistill.engine.sampling import reply
 
-        listed = isinstance(prompt, list | tuple)
-        if listed and not prompt:
-            return []
-        single = isinstance(prompt, str | Example) or (
-            listed and isinstance(prompt[0], Mapping) and "role" in prompt[0]
-        )
-        conversations = [as_example(prompt)] if single else read_prompts(prompt)
+        conversations, single = asked_about(prompt)
         texts = [each.text for each in reply(self, conversations, max_tokens, temperature, seed)]
         return texts[0] if single else texts
 
@@ -141,7 +135,7 @@ def _wrap(network: Any, tokenizer: Any) -> Model:
     if not hasattr(network, "generate") or network.config.is_encoder_decoder:
         raise OdistillError(
             f"A {type(network).__name__} is not a causal language model. Give a Model, a hub name or a folder. "
-            "Only off_policy takes a function as its teacher."
+            "Only off_policy takes a function or a server as its teacher."
         )
     if tokenizer is None:
         raise OdistillError("A transformers model needs its tokenizer. Use odistill.load(model, tokenizer).")

@@ -58,6 +58,12 @@ def advice(plan: Plan) -> Findings:
         yield "warning", (
             f"Some rows are duplicates ({which_rows(found, examples)}). Remove them, unless they should weigh more."
         )  # fmt: skip
+    passes = plan.settings.answer_count(plan.rows) / settings.samples_per_prompt / len(first)
+    if len(first) < 50 and passes >= 10 and not settings.documents:
+        yield "warning", (
+            f"The run would go over the same {len(first)} prompt{'s' * (len(first) > 1)} {passes:,.0f} times, so the "
+            "student may learn those and little else. Grow a few hundred from them with synthesize, or take fewer steps."
+        )  # fmt: skip
     texts = () if settings.documents else (text for row in examples for text in (row.prompt, row.answer or ""))
     if spelled := next(filter(None, map(student.chat.form.controls.search, texts)), None):
         yield "note", f"Some rows spell a control token, such as {spelled[0]}. It is read as ordinary text."

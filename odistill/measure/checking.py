@@ -154,6 +154,8 @@ def check(
         _refuse_prices(prices)
     with whole._catching():
         taught_by = teacher_for(METHODS[method], teacher) if method in METHODS else None
+        if taught_by is not None and given.answers is None:
+            taught_by.greet()
     loaded, reports = cache(lambda: taught_by and taught_by.loaded()), dict[str, Report]()
 
     def measure(plan: Plan) -> Probe:

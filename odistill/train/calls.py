@@ -8,9 +8,12 @@ __all__ = ['on_policy', 'off_policy', 'finetune', 'reinforce']
 # %% ../../nbs/api/train/calls.ipynb #2742a5fd
 from collections.abc import Callable
 from inspect import cleandoc
+from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
-from ..data.examples import Messages, Prompts
+from ..data.examples import Prompts
+from ..data.scores import Score
+from ..engine.teachers import TeacherLike
 from ..llm.models import ModelLike
 from ..methods import METHODS
 from ..settings import Common, Settings, explain, make_settings
@@ -51,6 +54,7 @@ def on_policy(
     samples_per_prompt: int = Settings.samples_per_prompt,
     student_share: float = Settings.student_share,
     estimator: Literal["exact", "sampled"] = Settings.estimator,
+    loss: Callable[..., Any] | None = None,
     **common: Unpack[Common],
 ) -> Run:
     """Train the student on its own answers, with the teacher grading every token.
@@ -65,17 +69,20 @@ def on_policy(
 def off_policy(
     prompts: Prompts,
     *,
-    teacher: ModelLike | Callable[[Messages], str],
+    teacher: TeacherLike,
     student: ModelLike,
     max_answer_tokens: int = Settings.max_answer_tokens,
     teacher_temperature: float = Settings.teacher_temperature,
     keep_reasoning: bool = Settings.keep_reasoning,
+    keep: Score = None,
+    answers: str | Path | None = None,
     **common: Unpack[Common],
 ) -> Run:
     """Fine-tune the student on answers that the teacher writes once.
 
     - `prompts`: A list, a file, a table or a hub data set. Answers in them are never targets.
-    - `teacher`: A hub name, a folder or a `Model` of any family, or a function from a list of messages to text.
+    - `teacher`: A hub name, a folder or a `Model` of any family, a server from `connect`, or a function from a list
+      of messages to text.
     """
     return _run("off_policy", prompts, locals())
 

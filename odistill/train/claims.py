@@ -6,7 +6,6 @@
 __all__ = ['Found', 'claim']
 
 # %% ../../nbs/api/train/claims.ipynb #84647592
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,7 +20,8 @@ from .answers import carry_over
 from .checkpoints import CHECKPOINT
 from .folders import WAITING, Folder, set_aside, unique_answers
 from .hooks import Record
-from .identity import differences
+from .identity import differences, teacher_differences
+from .sifting import MARKS
 
 # %% ../../nbs/api/train/claims.ipynb #753a22fe
 Found: TypeAlias = Literal["new", "resume", "finished", "replace"]
@@ -34,9 +34,9 @@ def _doubt(unknown: list[str], used: str, fix: str) -> None:
 
 
 def _goes_on(folder: Folder, header: Record) -> bool:
-    "Whether `resume=True` takes up the unfinished run of `header`, with nothing changed but functions."
-    changed, _ = differences(header, folder.inputs)
-    return folder.plan.settings.resume and not header["finished"] and all(name.endswith("function") for name in changed)
+    "Whether `resume=True` takes up the unfinished run of `header`, with only functions or an address changed."
+    mended = all(name.endswith(("function", " url")) for name in differences(header, folder.inputs)[0])
+    return folder.plan.settings.resume and not header["finished"] and mended
 
 
 def _decide(folder: Folder) -> Found:
@@ -46,6 +46,8 @@ def _decide(folder: Folder) -> Found:
     if not header["inputs"] or (settings.overwrite and not settings.resume):
         return "replace"
     changed, unknown = differences(header, folder.inputs)
+    if "teacher url" in header["inputs"] and not (header["finished"] or files.read_lines(path / ANSWERS)):
+        return "replace"  # its server never answered, so a mended key, address or name starts afresh
     if changed and (path / WAITING / "run.json").is_file() and _goes_on(folder, read_header(path / WAITING)):
         return "replace"
     if changed and _goes_on(folder, header):
@@ -64,22 +66,18 @@ def _decide(folder: Folder) -> Found:
     return "finished" if header["finished"] else "resume"
 
 # %% ../../nbs/api/train/claims.ipynb #b7daf23e
-def _teacher_differences(folder: Folder, source: Path) -> list[list[str]]:
-    found = differences(read_header(source), folder.inputs)
-    return [[text for name, text in part.items() if re.match(r"(the )?teacher\b", name)] for part in found]
-
-
 def _recorded(folder: Folder, source: Path) -> list[Record]:
     rows = files.read_lines(source / ANSWERS)
     if not all(isinstance(row.get("answer"), str) and {"index", "truncated"} <= row.keys() for row in rows):
         raise OdistillError(f"A row of {source / ANSWERS} lacks its index, answer or truncated. Delete that row.")
-    return [row | {"earlier_teacher": True} for row in rows] if _teacher_differences(folder, source)[0] else rows
+    changed, _ = teacher_differences(read_header(source), folder.inputs)
+    return [row | {"earlier_teacher": True} for row in rows] if changed else rows
 
 
 def _inherited(folder: Folder, teacher: Teacher) -> list[Record]:
     by_item: dict[int, Record] = {}
     for source in (source for source in (folder.path, folder.path / WAITING) if (source / "run.json").is_file()):
-        header, (changed, unknown) = read_header(source), _teacher_differences(folder, source)
+        changed, unknown = teacher_differences(header := read_header(source), folder.inputs)
         resumed = source != folder.path and _goes_on(folder, header)
         rows = _recorded(folder, source) if resumed or not changed else []
         rows = [row for row in rows if resumed or not row.get("earlier_teacher")]
@@ -116,6 +114,8 @@ def claim(folder: Folder, teacher: Teacher | None) -> Iterator[Found]:
             replace(folder, path=waiting).write_header()
         elif found == "resume" and (path / ANSWERS).is_file():
             run.teacher_answers = _recorded(folder, path)
+            if "the keep function" in differences(read_header(path), folder.inputs)[0]:
+                run.teacher_answers = [{k: row[k] for k in row if k not in MARKS} for row in run.teacher_answers]
             files.write_lines(path / ANSWERS, run.teacher_answers)  # drops a torn last line
         try:
             yield found

@@ -121,7 +121,7 @@ class Cost:
 def estimate_cost(plan: Plan, answer: Range, seconds: float | None, prices: Mapping[str, float]) -> Cost:
     "The cost when the mean answer's length lies within `answer`."
     settings, lengths = plan.settings, plan.lengths
-    count = settings.answers(plan.rows) * (len(plan.examples) / plan.rows or 1)  # a document may fill several rows
+    count = settings.answer_count(plan.rows) * (len(plan.examples) / plan.rows or 1)  # a document may fill several rows
     held = plan.validations * len(plan.held)
 
     def spent(times: float, prompt: float = 0.0) -> Range:

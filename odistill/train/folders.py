@@ -139,10 +139,18 @@ class Saver(Hook):
                 self.folder.write_logs()
         self.saved_at = time.monotonic()
 
+    @property
+    def _answers(self) -> Path:
+        return self.folder.path / (WAITING if self.waiting else "") / ANSWERS
+
     def answered(self, rows: list[Record]) -> None:
         "Record some of the teacher's answers."
         _refuse_if_moved(self)
-        files.append_lines(self.folder.path / (WAITING if self.waiting else "") / ANSWERS, rows)
+        files.append_lines(self._answers, rows)
+
+    def marked(self) -> None:
+        "Write the teacher's answers afresh, now that they have been sifted."
+        files.write_lines(self._answers, self.folder.run.teacher_answers)
 
     def start(self) -> None:
         self.saved_at = time.monotonic()

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.examples import Example, Prompts, duplicate_key, read_documents, read_prompts
-from ..data.run_files import OWNED, examples_digest, header_in
-from ..data.scores import SCORES, scorer
+from ..data.run_files import OWNED, examples_digest, header_in, read_answers
+from ..data.scores import SCORES, keeper, scorer
 from ..errors import OdistillError
 from ..methods import METHODS
 from ..settings import Settings
+from .trackers import tracker_kinds
 
 # %% ../../nbs/api/train/inputs.ipynb #466c0d59
 def hold_out(
@@ -93,5 +94,10 @@ def read_inputs(prompts: Prompts | None, settings: Settings) -> Inputs:
         raise OdistillError(f"{settings.method} needs a reward. Give score: {', '.join(SCORES)} or a function.")
     if not settings.documents:
         scorer(settings.score, examples + held if rewarded else held)
-    refuse_deleting(settings, prompts, settings.validation, settings.watch)
+    tracker_kinds(settings)
+    if settings.answers is not None and not earlier:
+        read_answers(settings.answers)
+    if settings.keep is not None:
+        keeper(settings.keep, examples + held * (scorer(settings.score, held) is None))
+    refuse_deleting(settings, prompts, settings.validation, settings.watch, settings.answers)
     return Inputs(examples, held, _watched(settings.watch))

@@ -25,7 +25,7 @@ from ..llm.adapters import trainable
 from ..llm.models import Model
 from ..settings import Settings
 from ..stopping import uninterrupted
-from .batches import Slot, batch
+from .batches import Slot, batch, batch_among
 from .objectives import rounding_floor
 from .processes import Team
 
@@ -71,6 +71,7 @@ class _Copy:
         self.micro_batch_size = None if settings.micro_batch_size == "auto" else settings.micro_batch_size
         self.history: list[dict[str, Any]] = []
         self.best: dict[str, Tensor] = {}  # the weights that validated best
+        self.kept: list[int] = []  # the only items to train on, if some were dropped
         self.whole = True  # false while an update is half made
 
     def precision(self) -> torch.autocast:
@@ -85,8 +86,9 @@ class Learner(_Copy):
     def next_step(self) -> Iterator[list[Slot]]:
         "This process's slots of the next step, which is timed from now."
         with timing() as self._phases:
-            self._start = time.perf_counter()
-            yield self.team.share(batch(len(self.history) + 1, self.rows, self.settings))
+            self._start, step, settings = time.perf_counter(), len(self.history) + 1, self.settings
+            slots = batch_among(step, self.kept, settings) if self.kept else batch(step, self.rows, settings)
+            yield self.team.share(slots)
 
     def loss(self, mine: list[Transcript], targets: Targets | None, objective: Objective, gradient: bool) -> Loss:
         "The mean of `objective` over every process's tokens. With `gradient`, the weights get this process's part."

@@ -6,12 +6,37 @@
 __all__ = ['make_objective', 'rounding_floor']
 
 # %% ../../nbs/api/train/objectives.ipynb #c6c62d0d
+import inspect
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 from ..engine.comparing import Chunk, Objective
+from ..errors import OdistillError
 from ..losses import divergence, sampled_divergence, token_logp
 from ..methods import METHODS
 from ..settings import Settings
+
+# %% ../../nbs/api/train/objectives.ipynb #11182c79
+def _yours(loss: Callable[..., Any]) -> Objective:
+    def objective(chunk: Chunk) -> Tensor:
+        value = loss(teacher=chunk.teacher.float(), student=chunk.student)
+        if not isinstance(value, Tensor) or value.shape != chunk.tokens.shape:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise OdistillError(
+                f"loss returned {found} for logits of shape {tuple(chunk.student.shape)}. Return a tensor with one "
+                "number for each token: sum over the last dimension, and take no mean."
+            )
+        if chunk.student.requires_grad and not value.requires_grad:
+            raise OdistillError("The result of loss has no gradient. Compute it from `student`, without detach.")
+        return value
+
+    try:
+        inspect.signature(loss).bind(teacher=None, student=None)
+    except (TypeError, ValueError):
+        raise OdistillError("loss must take the keywords teacher and student, as `divergence` does.") from None
+    return objective
 
 # %% ../../nbs/api/train/objectives.ipynb #06c4cb62
 def make_objective(settings: Settings) -> Objective:
@@ -29,13 +54,13 @@ def make_objective(settings: Settings) -> Objective:
     def weighted_surprise(chunk: Chunk) -> Tensor:
         return -chunk.weights * token_logp(chunk.student / settings.temperature, chunk.tokens)
 
-    chosen = {"exact": exact, "sampled": sampled}[settings.estimator]
+    chosen = _yours(settings.loss) if settings.loss else {"exact": exact, "sampled": sampled}[settings.estimator]
     losses = {"divergence": chosen, "cross-entropy": surprise, "policy gradient": weighted_surprise}
     return losses[METHODS[settings.method].loss]
 
 # %% ../../nbs/api/train/objectives.ipynb #a89e76e2
 def rounding_floor(settings: Settings) -> float:
     "The mean token loss at or below which there is nothing to learn."
-    if not METHODS[settings.method].teacher_reads:
+    if settings.loss or not METHODS[settings.method].teacher_reads:
         return 0.0
     return 1e-4 if settings.estimator == "sampled" else 2e-6 * (settings.beta * (1 - settings.beta) or 1)

@@ -109,8 +109,8 @@ class _Request:
         if self.given.documents:
             return None
         found = scorer(self.given.score, self.held, self.examples)
-        if found and found[0] == "number" and self.given.score is None:  # a run keeps the default that it began with
-            if (was := (earlier_run(self.given) or {}).get("inputs", {}).get("score")) in ("contains", "f1"):
+        if found and found[0] in ("number", "json") and self.given.score is None:  # a run keeps its first default
+            if (was := (earlier_run(self.given) or {}).get("inputs", {}).get("score")) in ("contains", "f1", "number"):
                 return scorer(was, self.held, self.examples)
         return found
 
@@ -146,7 +146,7 @@ class Plan(_Request):
     @property
     def asked(self) -> int:
         "How many prompts a teacher that writes is asked. With no score, validation needs its answers too."
-        return min(self.settings.answers(self.rows), self.rows) + (0 if self.scorer else len(self.held))
+        return min(self.settings.answer_count(self.rows), self.rows) + (0 if self.scorer else len(self.held))
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -169,7 +169,7 @@ def teacher_for(method: Method, source: Any) -> Teacher | None:
         raise OdistillError(f"{method.name} needs a teacher. Give a hub name, a folder or the result of load.")
     teacher = as_teacher(source)
     if method.teacher_reads and not teacher.reads:
-        raise OdistillError(f"A function cannot grade tokens. Give {method.name} a model, or use off_policy.")
+        raise OdistillError(f"{teacher.kind} cannot grade tokens. Give {method.name} a model, or use off_policy.")
     return teacher
 
 

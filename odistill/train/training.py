@@ -23,7 +23,7 @@ from .answers import collect
 from .checkpoints import restore_checkpoint
 from .claims import claim
 from .folders import Folder, Saver
-from .hooks import Hook, make_hooks
+from .hooks import Hook, Record, make_hooks
 from .identity import kept_settings, run_inputs
 from .inputs import earlier_run, out_folder
 from .learner import Learner
@@ -32,6 +32,7 @@ from .plan import Plan
 from .processes import Team
 from .rules import heed, require, weight_findings
 from .runs import Run, load_run
+from .sifting import MARKS, lessons_of, sift
 from .validation import kept_student, validate
 
 # %% ../../nbs/api/train/training.ipynb #500a9a56
@@ -69,6 +70,15 @@ def _announcement(plan: Plan) -> str:
     )
 
 # %% ../../nbs/api/train/training.ipynb #1e658dd6
+def _sifted(plan: Plan, teacher: Teacher, run: Run, team: Team, saver: Saver | None) -> list[Record]:
+    rows = collect(plan, teacher, run, team, saver.answered if saver else None)
+    try:
+        return team.first(lambda: sift(plan, rows))
+    finally:
+        if saver and any(row.keys() & MARKS for row in rows):
+            saver.marked()
+
+
 def _finished_run(out: Path, plan: Plan, learner: Learner, folder: Folder | None) -> Run:
     done, restored, whole = load_run(out), False, False
     try:
@@ -144,7 +154,8 @@ def train(plan: Plan) -> Run:
             if settings.progress and team.leads:
                 print(_announcement(plan))
             if teacher and plan.method.writer == "teacher":
-                answers |= collect(plan, teacher, run, team, saver.answered if saver else None)
+                replies, learner.kept = lessons_of(plan, _sifted(plan, teacher, run, team, saver))
+                answers |= replies
             loop(trainer, lambda: validate(plan, trainer, run), hooks)
             run.finished = True
         run.student = kept_student(learner, run)

@@ -27,7 +27,7 @@ def _measure(plan: Plan, trainer: Trainer) -> Record:
         slots = [Slot(item, (plan.settings.seed, 0, item - plan.rows)) for item in range(plan.rows, len(plan.items))]
         mine = trainer.sample(team.share(slots))
         loss = trainer.compare(mine, trainer.read(mine), gradient=False)
-        metric, value = "divergence" if trainer.teacher else "loss", loss.mean
+        metric, value = "divergence" if trainer.teacher and not plan.settings.loss else "loss", loss.mean
         texts = [student.chat.text(transcript.answer) for transcript in loss.transcripts] if trainer.teacher else []
     else:
         (metric, score), examples = plan.scorer, team.share(plan.held)

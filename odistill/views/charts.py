@@ -109,7 +109,10 @@ def charts(runs: Sequence[Any], against: str = "steps") -> list[Chart]:
         better = "lower" if metric in ("divergence", "loss") else "higher"
         found.append(_chart("Validation", f"{metric}, {better} is better", recorded, percent))
     losses = {
-        _LOSSES[METHODS[run.method].loss] if run.method in METHODS else "what each step minimizes" for run in runs
+        _LOSSES[METHODS[run.method].loss]
+        if run.method in METHODS and not run.settings.get("loss")
+        else "what each step minimizes"
+        for run in runs
     }
     loss_note = losses.pop() if len(losses) == 1 else "each method has its own kind"
     for key, (title, note) in {"loss": ("Loss", loss_note), **_QUANTITIES}.items():
