@@ -9,7 +9,11 @@ QUARTO_ENV := .tools/quarto
 QUARTO := $(if $(shell command -v quarto),,$(QUARTO_ENV))
 WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO_ENV)")
 
-.PHONY: help demo lessons test test-slow export docs readme bench quarto
+# So does llama-server, which the slow tests serve models with.
+LLAMA_ENV := .tools/llama
+export PATH := $(PATH):$(CURDIR)/$(LLAMA_ENV)/bin
+
+.PHONY: help demo lessons test test-slow export docs readme bench quarto llama
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -56,3 +60,8 @@ quarto: $(QUARTO)
 $(QUARTO_ENV):
 	@command -v micromamba >/dev/null || { echo "The site needs Quarto. Install it from quarto.org, or install micromamba and run this again."; exit 1; }
 	micromamba create --yes --quiet -p "$(CURDIR)/$@" -c conda-forge quarto=1.9.38 || { rm -rf $@; exit 1; }
+
+llama: $(if $(shell command -v llama-server),,$(LLAMA_ENV))
+
+$(LLAMA_ENV):
+	micromamba create --yes --quiet -p "$(CURDIR)/$@" -c conda-forge 'llama.cpp=9222=cpu*' || { rm -rf $@; exit 1; }

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from .course.explorer import beta_explorer
     from .apps.form import settings_form
     from .engine.grading import grade
+    from .engine.servers import connect
+    from .engine.synthesis import synthesize
     from .engine.traces import Trace
+    from .measure.diagnosis import diagnose
     from .losses import divergence
     from .train.calls import finetune, off_policy, on_policy, reinforce
     from .llm.models import Model, load
@@ -35,6 +38,8 @@ __all__ = [
     "beta_explorer",
     "check",
     "compare_runs",
+    "connect",
+    "diagnose",
     "divergence",
     "evaluate",
     "finetune",
@@ -47,6 +52,7 @@ __all__ = [
     "read_prompts",
     "reinforce",
     "settings_form",
+    "synthesize",
     "tiny",
 ]
 
@@ -58,6 +64,9 @@ _MODULES = {
     "course.explorer": ["beta_explorer"],
     "apps.form": ["settings_form"],
     "engine.grading": ["grade"],
+    "engine.servers": ["connect"],
+    "engine.synthesis": ["synthesize"],
+    "measure.diagnosis": ["diagnose"],
     "engine.traces": ["Trace"],
     "losses": ["divergence"],
     "train.calls": ["finetune", "off_policy", "on_policy", "reinforce"],

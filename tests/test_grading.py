@@ -70,7 +70,7 @@ def test_sentencepiece_spaces_survive():
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
     assert grading._pieces(tokenizer, [0, 1, 2]) == ["a", " cat", "s"]
-    assert grading._labels(tokenizer, {1, 2}) == {1: " cat", 2: "s"}
+    assert grading.token_labels(tokenizer, {1, 2}) == {1: " cat", 2: "s"}
 
 
 def byte_fallback_tokenizer():

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import __version__
+from .configs import relaxed, with_config
 from ..methods import METHODS, Method
 from ..settings import SETTINGS, defaults
 
@@ -34,7 +35,11 @@ def _json_object(text: str) -> dict[str, Any]:
 # %% ../../nbs/api/apps/flags.ipynb #724e76d6
 _TEXT: dict[str, dict[str, Any]] = {  # the flags whose words are never numbers
     "out": {"metavar": "FOLDER", "help": "The run's folder (default: a new one under runs/)"},
-    "score": {"metavar": "NAME", "help": "exact, contains, f1, number, tiny, or your own function as FILE.py:NAME"},
+    "score": {"metavar": "NAME", "help": "exact, contains, f1, number, json, tiny, or a function as FILE.py:NAME"},
+    "keep": {"metavar": "NAME", "help": "Train only on the teacher's answers that pass this score, or FILE.py:NAME"},
+    "loss": {"metavar": "FILE.py:NAME", "help": "Your own function of `teacher` and `student` logits"},
+    "answers": {"metavar": "RUN"},
+    "report_to": {"metavar": "NAME", "action": "extend", "nargs": "+"},
     "watch": {"metavar": "PROMPT", "action": "extend", "nargs": "+"},
 }
 
@@ -56,12 +61,13 @@ def _add_settings(parser: argparse.ArgumentParser, *methods: Method) -> None:
         hidden = {} if name in taken else {"help": argparse.SUPPRESS}
         _add_setting(path if name in own else common, name, taken.get(name), **hidden)
 
-# %% ../../nbs/api/apps/flags.ipynb #d7d27c0a
+# %% ../../nbs/api/apps/flags.ipynb #647bf80a
 _ROLES = ("teacher", "student")
 
 
 def _add_prompts(parser: argparse.ArgumentParser, **options: Any) -> None:
-    parser.add_argument("prompts", help="a file, a hub data set, sample:payments, or tiny", **options)
+    options.setdefault("help", "a file, a hub data set, sample:payments, or tiny")
+    parser.add_argument("prompts", **options)
     parser.add_argument("--prompt-column", metavar="NAME", help="if its name is not a usual one")
     parser.add_argument(
         "--answer-column", metavar="NAME", help="the column of reference answers, or a path such as a.b"
@@ -69,21 +75,32 @@ def _add_prompts(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="of the files that are not Unicode, such as shift_jis")
 
 
+def _add_teacher(group: Any, required: bool) -> None:
+    source = "a hub name, a model or run folder, tiny, a model's name at --teacher-url, or a function as FILE.py:NAME"
+    group.add_argument("--teacher", metavar="MODEL", required=required, help=source)
+    note = group.add_mutually_exclusive_group()
+    note.add_argument("--teacher-note", metavar="TEXT", help="read by the teacher with every prompt")
+    note.add_argument("--teacher-note-file", metavar="FILE", help="the same, from a text file")
+    group.add_argument("--teacher-note-column", metavar="NAME", help="holds each row's own note, or its answer")
+    group.add_argument("--teacher-examples", metavar="FILE", help="answered prompts, read as earlier turns")
+    group.add_argument("--teacher-revision", metavar="REV", help="a branch, tag or commit on the hub")
+    group.add_argument("--teacher-device", metavar="DEVICE", help="if not --device; auto spreads it over GPUs")
+    group.add_argument("--teacher-url", metavar="URL", help="of an OpenAI-compatible server; the key is OPENAI_API_KEY")
+    group.add_argument("--teacher-concurrency", metavar="X", type=_value, help="requests in flight (default: 8)")
+    prices = """of a million tokens, such as '{"teacher_input": 0.15, "teacher_output": 0.6}'"""
+    group.add_argument("--teacher-prices", metavar="JSON", type=_json_object, help=prices)
+    group.add_argument("--teacher-options", metavar="JSON", type=_json_object, help="for each request, such as top_p")
+
+# %% ../../nbs/api/apps/flags.ipynb #db1193ee
 def _add_models(
-    parser: argparse.ArgumentParser, teacher: bool = True, required: tuple[str, ...] = _ROLES, **student: Any
+    parser: argparse.ArgumentParser, roles: tuple[str, ...] = _ROLES, required: tuple[str, ...] = _ROLES, **student: Any
 ) -> Any:
     group, source = parser.add_argument_group("models"), "a hub name, a model or run folder, or tiny"
-    if teacher:
-        group.add_argument("--teacher", metavar="MODEL", required="teacher" in required, help=source)
-        note = group.add_mutually_exclusive_group()
-        note.add_argument("--teacher-note", metavar="TEXT", help="read by the teacher with every prompt")
-        note.add_argument("--teacher-note-file", metavar="FILE", help="the same, from a text file")
-        group.add_argument("--teacher-note-column", metavar="NAME", help="holds each row's own note, or its answer")
-        group.add_argument("--teacher-examples", metavar="FILE", help="answered prompts, read as earlier turns")
-        group.add_argument("--teacher-revision", metavar="REV", help="a branch, tag or commit on the hub")
-        group.add_argument("--teacher-device", metavar="DEVICE", help="if not --device; auto spreads it over GPUs")
-    group.add_argument("--student", metavar="MODEL", required="student" in required, **{"help": source} | student)
-    group.add_argument("--student-revision", metavar="REV", help="a branch, tag or commit on the hub")
+    if "teacher" in roles:
+        _add_teacher(group, "teacher" in required)
+    if "student" in roles:
+        group.add_argument("--student", metavar="MODEL", required="student" in required, **{"help": source} | student)
+        group.add_argument("--student-revision", metavar="REV", help="a branch, tag or commit on the hub")
     group.add_argument("--device", help="cpu, cuda, cuda:1, mps (default: the fastest here)")
     group.add_argument("--dtype", help="float32, bfloat16, float16 (default: what is fast on the device)")
     group.add_argument("--chat-options", metavar="JSON", type=_json_object, help="for the chat templates")
@@ -106,7 +123,7 @@ def _add_training(command: Callable[..., argparse.ArgumentParser]) -> None:
         models = _PAIR if method.has_teacher else "--student MODEL [options]"
         train = command(method.name.replace("_", "-"), method.summary, f"PROMPTS {models}")
         _add_prompts(train)
-        _add_models(train, teacher=method.has_teacher)
+        _add_models(train, _ROLES if method.has_teacher else ("student",))
         _add_settings(train, method)
 
 
@@ -128,19 +145,73 @@ def _add_measuring(command: Callable[..., argparse.ArgumentParser]) -> None:
     check.add_argument("--prices", metavar="JSON", type=_json_object, help=prices)
     _add_settings(check, *METHODS.values())
 
+    for viewed in (grade, check):
+        viewed.add_argument("--html", metavar="FILE", help="also save the result as a page")
+
+# %% ../../nbs/api/apps/flags.ipynb #fe5f4faf
+def _add_judging(command: Callable[..., argparse.ArgumentParser]) -> None:
     evaluate = command("evaluate", "Score models on held-out prompts.", "PROMPTS --models NAME=MODEL ... [options]")
     _add_prompts(evaluate)
-    named = "such as after=runs/on; the names teacher and before set the two ends of the gap"
+    named = "such as after=runs/on, or a server as after=URL#NAME; teacher and before set the two ends of the gap"
     _add_models(evaluate, required=()).add_argument(
         "--models", "--model", action="extend", nargs="+", metavar="NAME=MODEL", help=named
     )
     evaluate.add_argument("--max-tokens", type=_value, metavar="X", help="the length limit of an answer")
-    for name in ("score", "temperature", "seed"):
+    _add_setting(evaluate, "score", help=_TEXT["score"]["help"] + "; several with commas, the main one first")
+    evaluate.add_argument("--judge", metavar="MODEL", help="a model or URL#NAME that says yes or no to each answer")
+    evaluate.add_argument("--judge-note", metavar="TEXT", help="what makes an answer good, or a file that says so")
+    evaluate.add_argument("--by", metavar="NAME", help="split the score by a column, or a field of JSON references")
+    evaluate.add_argument("--drift", action="store_true", help="also compare the students on general questions")
+    evaluate.add_argument("--save", metavar="FILE", help="write every answer and score as .csv or .json")
+    for name in ("temperature", "seed"):
         _add_setting(evaluate, name)
-    for viewed in (grade, check, evaluate):
+
+    diagnose = command("diagnose", "Show where the teacher disagrees, over a whole set.", f"PROMPTS {_PAIR}")
+    _add_prompts(diagnose)
+    _add_models(diagnose)
+    for name in ("beta", "max_practice_tokens", "temperature", "seed"):
+        _add_setting(diagnose, name)
+
+    compare = command("compare", "Put runs side by side.", "RUN ... [options]")
+    compare.add_argument("runs", nargs="+", help="run folders")
+    compare.add_argument(
+        "--against", metavar="AXIS", help="of the page's curves: steps (the default), tokens or seconds"
+    )
+    for viewed in (evaluate, diagnose, compare):
         viewed.add_argument("--html", metavar="FILE", help="also save the result as a page")
 
-# %% ../../nbs/api/apps/flags.ipynb #6fb2e0f3
+# %% ../../nbs/api/apps/flags.ipynb #0da1f66a
+def _add_synthesize(command: Callable[..., argparse.ArgumentParser]) -> None:
+    text = "Grow a few prompts, a description or documents into many prompts."
+    grow = command("synthesize", text, "[SEEDS] --teacher MODEL --count N [options]")
+    _add_prompts(
+        grow, nargs="?", metavar="SEEDS", help="a file with a few prompts of the kind you want, or sample:triage"
+    )
+    grow.add_argument("--count", type=_value, required=True, metavar="N", help="a tenth more are made to test on")
+    grow.add_argument("--about", metavar="TEXT", help="what they are, such as 'messages to a bicycle shop'")
+    grow.add_argument("--documents", metavar="PATH", help="texts to ask about: a file, or a folder of .txt and .md")
+    grow.add_argument("--out", metavar="FILE", help="(default: prompts.jsonl)")
+    grow.add_argument("--max-tokens", type=_value, metavar="X", help="the length limit of one reply")
+    _add_setting(grow, "seed")
+    _add_models(grow, ("teacher",))
+
+
+def _add_shipping(command: Callable[..., argparse.ArgumentParser]) -> None:
+    export = command("export", "Write a run's student as a plain transformers model.", "RUN FOLDER [options]")
+    export.add_argument("run", help="a run's folder, or any model")
+    export.add_argument("folder", help="where the merged model goes")
+    export.add_argument("--dtype", help="float32 (the default), bfloat16 or float16")
+    export.add_argument("--gguf", metavar="KIND", help="f16 or q8_0: add a file for llama.cpp, and a Modelfile")
+
+    chat = command("chat", "Talk to a model.", "MODEL [PROMPT] [options]")
+    chat.add_argument("model", help="a hub name, a model or run folder, tiny, or a server as URL#NAME")
+    chat.add_argument("prompt", nargs="?", help="answer this and end")
+    chat.add_argument("--max-tokens", type=_value, metavar="X", help="the length limit of an answer (default: 256)")
+    chat.add_argument("--temperature", type=_value, metavar="X", help="(default: 0, the likeliest token)")
+    _add_setting(chat, "seed")
+    _add_models(chat, ())
+
+# %% ../../nbs/api/apps/flags.ipynb #5ecbfdb3
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     "A command's name and its keywords. Like any argparse parser, it exits after help or a usage error."
     top = _Parser(prog="odistill", description="Learn language-model distillation by doing it.")
@@ -157,15 +228,19 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     lessons.add_argument("folder", nargs="?", help="(default: lessons)")
     lessons.add_argument("--open", action="store_true", help="then start JupyterLab on lesson 1")
 
-    _add_training(command)
-    _add_measuring(command)
+    for add in (_add_synthesize, _add_training, _add_measuring, _add_judging, _add_shipping):
+        add(command)
+    for name in commands.choices.keys() - {"demo", "lessons", "compare", "export", "chat"}:
+        about = "flags from a TOML or JSON file, or a run's folder to repeat it; those typed here win"
+        commands.choices[name].add_argument("--config", metavar="FILE", help=about)
 
-    export = command("export", "Write a run's student as a plain transformers model.", "RUN FOLDER [--dtype DTYPE]")
-    export.add_argument("run", help="a run's folder, or any model")
-    export.add_argument("folder", help="where the merged model goes")
-    export.add_argument("--dtype", help="float32 (the default), bfloat16 or float16")
-
+    configured = any(word.partition("=")[0] == "--config" for word in arguments) and arguments[0] in commands.choices
+    required = relaxed(commands.choices[arguments[0]]) if configured else []
     given, unknown = top.parse_known_args(arguments or ["--help"])
     if unknown:
         commands.choices[given.command].error(f"{given.command} does not take {' '.join(unknown)}")
-    return vars(given).pop("command").replace("-", "_"), vars(given)
+    name, flags = vars(given).pop("command"), vars(given)
+    flags = with_config(name, flags, commands.choices) if "config" in flags else flags
+    if missing := [dest for dest in required if dest not in flags]:
+        commands.choices[name].error(f"neither the config nor the command gives {', '.join(missing)}")
+    return name.replace("-", "_"), flags

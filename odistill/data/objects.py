@@ -46,7 +46,7 @@ def _plain(value: Any) -> Any:
 
 def fields_right(reference: dict[str, Any], answer: Any) -> dict[str, float]:
     "For each field of the reference, 1 if the answer is an object that has the same value there."
-    marks = {}
+    marks: dict[str, float] = {}
     for name, wanted in reference.items():
         given = answer.get(name) if isinstance(answer, dict) else None
         if isinstance(wanted, dict) and wanted:

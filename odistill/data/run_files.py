@@ -23,7 +23,7 @@ from ..errors import OdistillError
 FORMAT = 1
 LOGS = {"history": "metrics.jsonl", "validations": "validations.jsonl", "watched": "watched.jsonl"}
 ANSWERS = "answers.jsonl"
-OWNED = [*LOGS.values(), ANSWERS, "report.html", "student", "checkpoint"]  # what `overwrite=True` replaces
+OWNED = [*LOGS.values(), ANSWERS, "report.html", "student", "checkpoint", "repeat"]  # what `overwrite=True` replaces
 
 
 def read_header(folder: Path) -> dict[str, Any]:

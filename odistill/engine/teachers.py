@@ -52,7 +52,7 @@ class Teacher:
     ) -> list[Reply]:
         "Its answer to each conversation."
         replies: dict[int, Reply] = {}
-        seeds = seed if isinstance(seed, list) else [(seed, index) for index in range(len(rows))]
+        seeds: list[Seed] = seed if isinstance(seed, list) else [(seed, index) for index in range(len(rows))]
         self.deliver(rows, max_tokens, temperature, seeds, replies.update)
         return [replies[index] for index in range(len(rows))]
 

@@ -18,6 +18,7 @@ import torch
 from ..data.examples import Example, Messages, Prompts, asked_about
 from ..errors import OdistillError
 from . import adapters
+from .cards import Stage, read_lineage
 from .chat import Chat
 from .hub import opening
 from .notes import Note, note_summary
@@ -47,6 +48,7 @@ class _Parts:
     chat: Chat
     name: str
     origin: Origin | None = None
+    lineage: tuple[Stage, ...] = ()  # the runs that made it, for its card
 
     def __repr__(self) -> str:
         size, note = self.network.num_parameters(), note_summary(self.note, self.chat.turns)
@@ -119,9 +121,15 @@ class Model(_Parts):
         "The same weights, reading `text` and `examples` with every prompt, in place of any earlier note."
         return replace(self, chat=self.chat.with_note(text, examples))
 
-    def save(self, folder: str | Path, *, dtype: torch.dtype | str | None = None) -> Path:
-        "Write a plain transformers model, its adapter merged, in single precision unless `dtype` says otherwise."
-        return save_model(self, Path(folder).expanduser(), named_dtype(dtype) or torch.float32)
+    def save(
+        self,
+        folder: str | Path,
+        *,
+        dtype: torch.dtype | str | None = None,  # Single precision by default
+        gguf: str | None = None,  # "f16" or "q8_0" adds a file for llama.cpp, and a Modelfile for Ollama
+    ) -> Path:
+        "Write a plain transformers model, its adapter merged, and a model card."
+        return save_model(self, Path(folder).expanduser(), named_dtype(dtype) or torch.float32, gguf)
 
     def write(self, folder: Path, dtype: torch.dtype = torch.float32, adapter: bool = False) -> None:
         "Fill a new folder. With `adapter`, leave out frozen weights that the hub can give back unchanged."
@@ -166,7 +174,7 @@ def load(
             found = Source(name, revision)
             chat = open_chat(found, tokenizer)
             network, origin = open_network(found, "auto" if device == "auto" else place, dtype or found.dtype(place))
-        model = Model(network, chat, name, origin)
+        model = Model(network, chat, name, origin, read_lineage(Path(name).expanduser()))
     else:
         model = source if isinstance(source, Model) else _wrap(source, tokenizer)
         target = None if device is None else place

@@ -10,6 +10,7 @@ __all__ = ['Note', 'ROW_NOTES', 'note_for', 'names_a_file', 'checked_note', 'rea
 import os
 import re
 from collections.abc import Callable
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -58,9 +59,10 @@ def checked_note(note: Any) -> Note:
 
 
 def read_note(file: str, encoding: str | None = None) -> str:
-    "The note that a text file holds."
+    "The note that a text file holds. `sample:triage` is a policy that comes with the package."
+    sample = Path(str(files("odistill")), "assets", f"{file.removeprefix('sample:')}.md")
     try:
-        text = decode(Path(file).expanduser(), encoding).strip()
+        text = decode(sample if file.startswith("sample:") else Path(file).expanduser(), encoding).strip()
     except OSError as error:
         raise OdistillError(f"Cannot read the note in {file} ({error.strerror}). Give a text file.") from None
     if not text:

@@ -6,6 +6,7 @@
 __all__ = ['MAX_TOKENS', 'write_model', 'save_model']
 
 # %% ../../nbs/api/llm/saving.ipynb #6ed05b75
+import hashlib
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +18,8 @@ from transformers import GenerationConfig
 from ..data import files
 from ..errors import OdistillError, warn
 from . import adapters
+from .cards import MARKER, Stage, model_card, public_lineage, read_marker
+from .gguf_files import GGUF_FILE, gguf_recipe, write_gguf
 from .hub import quietly
 from .notes import note_summary
 
@@ -51,27 +54,52 @@ def write_model(model: "Model", folder: Path, dtype: torch.dtype, adapter: bool)
         pad_token_id=model.chat.end_id if model.tokenizer.pad_token_id is None else model.tokenizer.pad_token_id,
         suppress_tokens=list(padding) or None,
     ).save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):
+        files.open_to_others(weights)
 
-# %% ../../nbs/api/llm/saving.ipynb #a4df5c45
-_MARKER = ".odistill"  # an empty file, in the folders that may be saved to again
+# %% ../../nbs/api/llm/saving.ipynb #f5ec8e8f
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
+_TEXTS = ("README.md", "Modelfile")
 
 
-def save_model(model: "Model", folder: Path, dtype: torch.dtype) -> Path:
+def _digest(file: Path) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
+
+
+def _put_in_place(draft: Path, folder: Path, lineage: list[Stage]) -> None:
+    ours = read_marker(folder).get("written", {})
+    edited = [name for name in _TEXTS if _digest(folder / name) not in (None, ours.get(name))]
+    for name in edited:
+        files.remove(draft / name)
+        warn(f"{folder / name} has your changes, so it is kept as it is. Delete it to get one for the new weights.")
+    marker = {"lineage": lineage, "written": {name: _digest(draft / name) for name in _TEXTS}}
+    (draft / MARKER).write_text(files.to_json(marker, indent=2), encoding="utf-8")
+    written = {files.move(file, folder / file.name) for file in list(draft.iterdir())}
+    stale = {file for pattern in (*_WEIGHTS, GGUF_FILE, *{*_TEXTS} - {*edited}) for file in folder.glob(pattern)}
+    for file in stale - written:
+        files.remove(file)
+    if folder / GGUF_FILE in stale - written:
+        warn(f"{folder / GGUF_FILE} held the old weights, and is removed. Save with gguf to get one of the new.")
+
+
+def save_model(model: "Model", folder: Path, dtype: torch.dtype, gguf: str | None = None) -> Path:
     "What `Model.save` does."
+    recipe, name = None if gguf is None else gguf_recipe(model, gguf), folder.resolve().name
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if (there := os.listdir(folder)) and _MARKER not in there:
+        if (there := os.listdir(folder)) and MARKER not in there:
             raise OdistillError(f"{folder} holds something other than a model saved here. Choose a new folder.")
         if note := note_summary(model.note, model.chat.turns):
             warn(f"The note {note!r} is not saved. To keep its effect, distil this model into one with none.")
-        (folder / _MARKER).touch()
-        with files.locked(folder / f"{_MARKER}.lock"):
+        (folder / MARKER).touch()
+        lineage = public_lineage(model.lineage, {"name": model.name, "hub": model.origin and model.origin.name})
+        with files.locked(folder / f"{MARKER}.lock"):
             for leftover in list(folder.glob("tmp????????.partial")):
                 files.remove(leftover)
             with TemporaryDirectory(".partial", dir=folder) as draft:
                 model.write(Path(draft), dtype)
-                written = {files.move(file, folder / file.name) for file in list(Path(draft).iterdir())}
-            for stale in {file for pattern in _WEIGHTS for file in folder.glob(pattern)} - written:
-                files.remove(stale)
+                if recipe:
+                    write_gguf(model, Path(draft), recipe, name)
+                Path(draft, "README.md").write_bytes(model_card(name, lineage, gguf).encode(errors="replace"))
+                _put_in_place(Path(draft), folder, lineage)
     return folder

@@ -62,14 +62,14 @@ def advice(plan: Plan) -> Findings:
     if len(first) < 50 and passes >= 10 and not settings.documents:
         yield "warning", (
             f"The run would go over the same {len(first)} prompt{'s' * (len(first) > 1)} {passes:,.0f} times, so the "
-            "student may learn those and little else. Grow a few hundred from them with synthesize, or take fewer steps."
+            "student may learn those and little else. Grow a few hundred with synthesize, or take fewer steps."
         )  # fmt: skip
     texts = () if settings.documents else (text for row in examples for text in (row.prompt, row.answer or ""))
     if spelled := next(filter(None, map(student.chat.form.controls.search, texts)), None):
         yield "note", f"Some rows spell a control token, such as {spelled[0]}. It is read as ordinary text."
     if plan.method.writer == "you":
         return
-    if plan.method.has_teacher and (count := sum(bool(row.answer) for row in examples)):
+    if plan.method.has_teacher and not settings.keep and (count := sum(bool(row.answer) for row in examples)):
         yield "note" if plan.held else "warning", (
             f"{settings.method} will ignore the answers in {count:,} training rows: the student learns the teacher's "
             "answers and style. Yours can score it (validation=0.1), or be taught afterwards with finetune."

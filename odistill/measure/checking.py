@@ -8,17 +8,16 @@ __all__ = ['Report', 'check']
 # %% ../../nbs/api/measure/checking.ipynb #7b7a5bda
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, hf_hub_download
-
 from ..data.examples import Prompts
 from ..errors import OdistillError
+from ..llm.cards import licence_of
 from ..llm.models import ModelLike
 from ..llm.outlines import Outline, describe
 from .advice import advice
@@ -67,23 +66,11 @@ class Report(Shown):
     def __repr__(self) -> str:
         return show("report:report_text", self)
 
-# %% ../../nbs/api/measure/checking.ipynb #67393bc5
-@cache
-def _hub_card(name: str) -> Path | None:
-    with suppress(Exception):  # whatever keeps a card away must not keep the report away
-        return Path(hf_hub_download(name, "README.md"))
-    return None
-
-
+# %% ../../nbs/api/measure/checking.ipynb #7dc3e209
 def _licence(model: Outline) -> str | None:
-    origin, card = model.model and model.model.origin, Path(model.name, "README.md")
-    with suppress(Exception):
-        if origin or not (model.model or card.expanduser().parent.is_dir()):
-            card = _hub_card(origin.name if origin else model.name) or card
-        data = ModelCard(card.expanduser().read_text(encoding="utf-8")).data
-        licence = data.get("license_name") or data.get("license")
-        return ", ".join(licence) if isinstance(licence, list) else licence and str(licence)
-    return None
+    if origin := model.model and model.model.origin:
+        return licence_of(origin.name, on_hub=True)
+    return licence_of(model.name, on_hub=not (model.model or Path(model.name).expanduser().is_dir()))
 
 # %% ../../nbs/api/measure/checking.ipynb #af8037f1
 def _refuse_prices(prices: Any) -> None:

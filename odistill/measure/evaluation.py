@@ -8,21 +8,27 @@ __all__ = ['Candidate', 'interval', 'Evaluation', 'evaluate']
 # %% ../../nbs/api/measure/evaluation.ipynb #9e850544
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from os import PathLike
+from pathlib import Path
 from statistics import fmean, stdev
 
 from ..data.examples import Example, Messages, Prompts, read_prompts
-from ..data.scores import Score, scorer, words
+from ..data.scores import words
 from ..engine.comparing import mean_divergence
+from ..engine.sampling import Reply
 from ..engine.teachers import ModelTeacher, Teacher, as_teacher
+from ..engine.wire import total_usage
 from ..errors import OdistillError, warn
 from ..llm.models import Model, ModelLike
 from ..llm.outlines import Outline, describe
 from ..llm.pairs import cannot_grade, pair
+from .scoresheets import Column, Scores, group_labels, score_columns
 from ..showing import Shown, show
+from ..train.rules import thinks
 
 # %% ../../nbs/api/measure/evaluation.ipynb #d084144b
 def interval(values: Sequence[float]) -> tuple[float, float]:
@@ -38,7 +44,7 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     t = (12.706, 4.303, 3.182, 2.776)[free - 1] if free < 5 else z + 2.37 / free + 2.82 / free**2 + 2.9 / free**3
     return mean - t * stdev(values) / math.sqrt(count), mean + t * stdev(values) / math.sqrt(count)
 
-# %% ../../nbs/api/measure/evaluation.ipynb #de627de7
+# %% ../../nbs/api/measure/evaluation.ipynb #0c042fcd
 def _named(names: Sequence[str], *roles: str) -> str | None:
     return next((name for role in roles for name in names if name.casefold() == role), None)
 
@@ -48,20 +54,23 @@ def _variety(texts: list[str]) -> float:
     return len(set(pairs)) / max(len(pairs), 1)
 
 
+def _mean(values: Iterable[float]) -> float:
+    return fmean([value for value in values if not math.isnan(value)] or [math.nan])
+
+
 def _bounded(metric: str, values: list[float]) -> tuple[float, float]:
     if metric == "divergence" and not any(values):
         return 0.0, 0.0
-    floor, ceiling = {"divergence": (0.0, math.inf), "f1": (0.0, 1.0)}.get(metric, (-math.inf, math.inf))
+    floor, ceiling = (0.0, 1.0) if all(0 <= value <= 1 for value in values) else (-math.inf, math.inf)
+    floor, ceiling = (0.0, math.inf) if metric == "divergence" else (floor, ceiling)
     low, high = interval(values)
     return max(low, floor), min(high, ceiling)
 
-# %% ../../nbs/api/measure/evaluation.ipynb #b3397ba4
+# %% ../../nbs/api/measure/evaluation.ipynb #f0f56343
 @dataclass(repr=False)
-class Evaluation(Shown):
-    "Every answer and its score. It displays as a page in a notebook, and prints as a table."
-
+class _Observed(Shown):
     _view = "evaluation"
-    metric: str  # the score's name, or "divergence", where lower is better
+    metric: str  # the main score's name, or "divergence", where lower is better
     examples: list[Example]
     answers: dict[str, list[str]]
     per_prompt: dict[str, list[float]]
@@ -69,10 +78,43 @@ class Evaluation(Shown):
     truncated: dict[str, float]  # the share of answers cut off by `max_tokens`
     tokens_per_second: dict[str, float]
     temperature: float = 0.0
+    kind: str | None = None  # of the main score, whatever it was named
+    others: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # `per_prompt`, for each further score
+    by: str | None = None
+    labels: list[str] = field(default_factory=list)  # each prompt's value of `by`
+    usage: dict[str, dict[str, float]] = field(default_factory=dict)  # the tokens and cost of each served model
+    drift: "Evaluation | None" = None  # the students on general questions
 
     @property
     def scores(self) -> dict[str, float]:
         return {name: fmean(values) for name, values in self.per_prompt.items()}
+
+    @property
+    def all_scores(self) -> dict[str, dict[str, float]]:
+        "`scores` for each score, by its name."
+        more = {score: {name: _mean(row) for name, row in rows.items()} for score, rows in self.others.items()}
+        return {self.metric: self.scores} | more
+
+    @property
+    def groups(self) -> dict[str, dict[str, float]]:
+        "`scores` for each value of `by`, the commonest first."
+        places = defaultdict[str, list[int]](list)
+        for place, label in enumerate(self.labels):
+            places[label].append(place)
+        ordered = sorted(places.items(), key=lambda group: -len(group[1]))
+        return {
+            label: {name: _mean(row[at] for at in ats) for name, row in self.per_prompt.items()}
+            for label, ats in ordered
+        }
+
+    def save(self, path: str | Path) -> Path:
+        "Write every answer and its scores to a `.csv` or `.json` file."
+        return show("evaluation_files:save_evaluation", self, path)
+
+# %% ../../nbs/api/measure/evaluation.ipynb #b3397ba4
+@dataclass(repr=False)
+class Evaluation(_Observed):
+    "Every answer and its score. It displays as a page in a notebook, and prints as a table."
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
@@ -116,7 +158,7 @@ class Evaluation(Shown):
         return show("evaluation:evaluation_text", self)
 
 # %% ../../nbs/api/measure/evaluation.ipynb #c26fb8d0
-Candidate = ModelLike | Callable[[Messages], str]
+Candidate = ModelLike | Teacher | Callable[[Messages], str]
 
 
 def _writers(models: Mapping[str, Candidate], by_divergence: bool) -> dict[str, Teacher]:
@@ -125,12 +167,14 @@ def _writers(models: Mapping[str, Candidate], by_divergence: bool) -> dict[str, 
     writers = {}
     for name, source in models.items():
         if hasattr(source, "state_dict") or not (
-            callable(source) or isinstance(source, Model | Outline | str | PathLike)
+            callable(source) or isinstance(source, Model | Outline | Teacher | str | PathLike)
         ):
             raise OdistillError(f"{name!r} is a {type(source).__name__}. Pass the result of load, a name or a folder.")
         writers[name] = as_teacher(source, name)  # a mistyped name fails here, before the others have taken their time
         if by_divergence and not writers[name].reads:
-            raise OdistillError(f"The function {name!r} has no divergence. Add reference answers, or pass score.")
+            kind = writers[name].kind.split(" ", 1)[1].replace("teacher", "model")
+            raise OdistillError(f"The {kind} {name!r} has no divergence. Add reference answers, or pass score.")
+        writers[name].greet()
     return writers
 
 
@@ -141,36 +185,70 @@ def _comparable(teacher: Outline, model: Outline, name: str) -> tuple[Model | No
     grader, student = pair(teacher, model)
     return grader, ModelTeacher(describe(student))
 
-# %% ../../nbs/api/measure/evaluation.ipynb #584225b8
+# %% ../../nbs/api/measure/evaluation.ipynb #9ffa3eb5
+def _enter(result: Evaluation, name: str, replies: list[Reply], seconds: float, columns: dict[str, Column]) -> None:
+    result.answers[name] = texts = [each.text for each in replies]
+    for title, column in columns.items():
+        sheet = result.per_prompt if title == result.metric else result.others.setdefault(title, {})
+        sheet[name] = column.mark(result.examples, texts)
+    if usage := total_usage(each.usage for each in replies):
+        result.usage[name] = usage
+    tokens = sum(len(each.ids or ()) for each in replies) or usage.get("output", math.nan)
+    cut = fmean(each.truncated for each in replies)
+    result.mean_length[name], result.tokens_per_second[name] = tokens / len(replies), tokens / (seconds or math.nan)
+    result.truncated[name] = cut if cut or not math.isnan(tokens) else math.nan
+    if refused := [each.refused for each in replies if each.refused]:
+        warn(
+            f"{name!r} refused {len(refused)} of {len(replies)} prompts ({refused[0]!r:.60}). Those answers are empty."
+        )
+
+# %% ../../nbs/api/measure/evaluation.ipynb #e0ad67ac
+def _general(names: Sequence[str]) -> Evaluation:
+    students = [name for name in names if name.casefold() != "teacher"]
+    if len(students) < 2:
+        raise OdistillError("drift compares students. Give the starting one too, under the name 'before'.")
+    start = _named(students, "before", "student") or students[0]
+    answers: dict[str, list[str]] = {name: [] for name in [start, *students]}
+    return Evaluation("contains", read_prompts("sample:general"), answers, {}, {}, {}, {})
+
+
+def _ask_general(general: Evaluation, name: str, writer: Teacher, max_tokens: int) -> None:
+    limit = 48 if writer.outline and not thinks(writer.outline.chat) else max(48, max_tokens)
+    _enter(general, name, writer.write(general.examples, limit), 0, score_columns("contains", general.examples))
+
+# %% ../../nbs/api/measure/evaluation.ipynb #26c17eb9
 def evaluate(
     prompts: Prompts,  # Held-out questions, with reference answers if you have them
     *,
-    models: Mapping[str, Candidate],  # By name: a `Model`, hub name, folder, or function from messages to text
-    score: Score = None,  # "exact", "contains", "f1", "number" or a function `(example, text) -> float`
+    models: Mapping[str, Candidate],  # By name: a `Model`, hub name, folder, server, or function from messages to text
+    score: Scores = None,  # A score's name, a function `(example, text)`, a model as judge, or a dict of those
     max_tokens: int = 256,  # The longest answer
     temperature: float = 0.0,  # 0 takes the likeliest token
     seed: int = 0,
+    by: str | None = None,  # A column, or a field of the references, to split the main score by
+    drift: bool = False,  # Also compare the students on general questions
 ) -> Evaluation:
     "Ask every model every question, and score the answers."
     examples = read_prompts(prompts)
-    metric, judge = scorer(score, examples) or ("divergence", None)
-    writers = _writers(models, by_divergence=judge is None)
+    columns, labels = score_columns(score, examples), [] if by is None else group_labels(by, examples)
+    writers, metric = _writers(models, by_divergence=not columns), next(iter(columns), "divergence")
     result = Evaluation(metric, examples, {name: [] for name in models}, {}, {}, {}, {}, temperature)
-    if judge is None:
+    result.kind, result.by, result.labels = columns[metric].kind if columns else metric, by, labels
+    result.drift = _general(list(models)) if drift else None
+    if not columns:
         writers[result.against] = writers[result.against].loaded()
     for name, writer in writers.items():
-        teacher = None if judge or name == result.against else writers[result.against].outline
+        teacher = None if columns or name == result.against else writers[result.against].outline
         grader, writer = (
             _comparable(teacher, writer.outline, name) if teacher and writer.outline else (None, writer.loaded())
         )
         started, replies = time.perf_counter(), writer.write(examples, max_tokens, temperature, seed)
-        seconds, ids = time.perf_counter() - started, [each.ids for each in replies if each.ids]
-        values = [0.0 if name == result.against else math.nan] * len(examples)
+        _enter(result, name, replies, time.perf_counter() - started, columns)
         if grader and writer.outline:
-            values = mean_divergence(teacher=grader, student=writer.outline.load(), conversations=examples, answers=ids)
-        result.answers[name] = texts = [each.text for each in replies]
-        result.per_prompt[name] = list(map(judge, examples, texts)) if judge else values
-        result.mean_length[name] = fmean(map(len, ids)) if ids else math.nan
-        result.truncated[name] = fmean(each.truncated for each in replies) if ids else math.nan
-        result.tokens_per_second[name] = sum(map(len, ids)) / seconds if ids else math.nan
+            ids, student = [each.ids or [] for each in replies], writer.outline.load()
+            values = mean_divergence(teacher=grader, student=student, conversations=examples, answers=ids)
+            result.per_prompt[name] = values
+        result.per_prompt.setdefault(name, [0.0 if name == result.against else math.nan] * len(examples))
+        if result.drift and name in result.drift.answers:
+            _ask_general(result.drift, name, writer, max_tokens)
     return result

@@ -44,6 +44,7 @@ def save_checkpoint(folder: Path, learner: Learner, run: Run) -> None:
         tensors |= {f"{kind}/{name}": value.contiguous() for kind, value in state.items()}
     with files.replacing(folder / CHECKPOINT) as draft:
         save_file(tensors, draft, {"crc32": _checksum(tensors)})
+        files.open_to_others(draft)
 
 
 def restore_checkpoint(folder: Path, learner: Learner, run: Run) -> bool:

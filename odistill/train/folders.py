@@ -23,6 +23,7 @@ from .hooks import Hook, Record
 from .identity import for_header
 from .learner import Learner
 from .plan import Plan
+from .recipes import write_recipe
 from .runs import Run
 from .validation import kept_student
 
@@ -101,6 +102,7 @@ def take_over(folder: Folder) -> None:
             files.remove(folder.path / name)
         folder.write_logs(answers=True)
         folder.write_header()
+        write_recipe(folder.path, folder.plan, folder.run)
         files.remove(folder.path / WAITING)
 
 # %% ../../nbs/api/train/folders.ipynb #ec4d2cbc
@@ -157,6 +159,7 @@ class Saver(Hook):
         if not self.waiting:
             _refuse_if_moved(self)
             self.folder.write_logs()  # a killed run's logs are ahead of its checkpoint
+            write_recipe(self.folder.path, self.folder.plan, self.folder.run)
 
     def stepped(self, record: Record) -> None:
         _refuse_if_moved(self)

@@ -13,11 +13,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from ..data.examples import Messages
 from ..data.run_files import student_in
 from ..engine.sampling import Reply
+from ..engine.servers import Served
 from ..engine.teachers import Teacher
 from ..errors import OdistillError, warn
 from ..llm.models import Model, load
+from ..llm.notes import Note
 from ..stopping import listening, start_run, uninterrupted, wind_down
 from .answers import collect
 from .checkpoints import restore_checkpoint
@@ -35,28 +38,35 @@ from .runs import Run, load_run
 from .sifting import MARKS, lessons_of, sift
 from .validation import kept_student, validate
 
-# %% ../../nbs/api/train/training.ipynb #500a9a56
+# %% ../../nbs/api/train/training.ipynb #9d934d7f
 def load_models(plan: Plan, today: datetime | None = None) -> tuple[Teacher | None, Model]:
     "The plan's teacher and student, ready to work together."
     student = plan.student.on(today)
     return plan.taught_by.meet(student) if plan.taught_by else (None, student.load())
 
 
-def _facts(name: str, model: Model | None) -> dict[str, Any]:
-    if model is None:
-        return {"name": name, "revision": None, "note": None}
-    revision = model.origin and model.origin.revision
-    note = {"note": None, "row_notes": True} if callable(model.note) else {"note": model.note}
-    turns = {"note_turns": model.chat.turns} if model.chat.turns else {}
-    return {"name": name, "revision": revision, **note, **turns, "chat_options": model.chat.options}
+def _note_facts(note: Note, turns: Messages) -> dict[str, Any]:
+    facts = {"note": None, "row_notes": True} if callable(note) else {"note": note}
+    return facts | ({"note_turns": turns} if turns else {})
+
+
+def _facts(model: Model | Teacher) -> dict[str, Any]:
+    if isinstance(model, Served):
+        return {"name": model.name, "revision": None, **_note_facts(model.note, model.turns), "url": model.line.address}
+    if isinstance(model, Teacher):
+        return _facts(model.outline.load()) if model.outline else {"name": model.name, "revision": None, "note": None}
+    facts = {"name": model.name, "revision": model.origin and model.origin.revision}
+    past = {"hub": model.origin and not model.lineage and model.origin.name, "lineage": list(model.lineage)}
+    past = {key: value for key, value in past.items() if value}
+    return {**facts, **_note_facts(model.note, model.chat.turns), "chat_options": model.chat.options, **past}
 
 
 def _blank_run(plan: Plan, teacher: Teacher | None, student: Model) -> Run:
     share, settings = plan.settings.validation, kept_settings(plan, "as an input", "for the record")
     settings["validation"] = share if isinstance(share, float) else len(plan.items) - plan.rows or None
-    models = {"student": _facts(student.name, student)}
-    if teacher is not None:
-        models["teacher"] = _facts(teacher.name, teacher.outline.model if teacher.outline else None)
+    given = {"keep": plan.settings.keep, "loss": plan.settings.loss}
+    settings |= {name: it if isinstance(it, str) else "a function" for name, it in given.items() if it}
+    models = {"student": _facts(student)} | ({"teacher": _facts(teacher)} if teacher else {})
     return Run(plan.method.name, settings, models, out_folder(plan.settings))
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from ..engine.sampling import reply
+from ..llm.cards import lineage_after
 from ..llm.models import Model
 from ..stopping import uninterrupted
 from .batches import Slot
@@ -65,4 +66,5 @@ def kept_student(learner: Learner, run: Run) -> Model:
             weight.data.copy_(learner.best[name])
     learner.optimizer.zero_grad()
     learner.student.network.requires_grad_(False)
-    return replace(learner.student, chat=replace(learner.student.chat, today=None))
+    lineage = lineage_after(vars(run), len(run.history))
+    return replace(learner.student, chat=replace(learner.student.chat, today=None), lineage=lineage)

@@ -6,12 +6,13 @@
 __all__ = ['Comparison', 'compare_runs']
 
 # %% ../../nbs/api/views/comparison.ipynb #94c3b92d
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..showing import show
+from ..train.runs import load_run
 from .charts import AXES, charts, draw, named_runs, stroke
 from .frame import fragment, save_page
 from .run import ASSETS, key_figures, labelled_table, shortened
@@ -60,7 +61,15 @@ class Comparison:
         return show("figures:plot_runs", self.runs, self.against)
 
 
-def compare_runs(runs: Mapping[str, Any], *, against: str = "steps") -> Comparison:
-    'Put `{name: run}` on one plot, against "steps", "tokens" or "seconds".'
+def _opened(runs: Any) -> Any:
+    if isinstance(runs, list | tuple) and all(isinstance(run, str | Path) for run in runs):
+        runs = {str(run): run for run in runs}
+    if not isinstance(runs, Mapping):
+        return runs
+    return {name: load_run(run) if isinstance(run, str | Path) else run for name, run in runs.items()}
+
+
+def compare_runs(runs: Mapping[str, Any] | Sequence[str | Path], *, against: str = "steps") -> Comparison:
+    'Put `{name: run or folder}`, or a list of folders, on one plot against "steps", "tokens" or "seconds".'
     charts([], against)  # refuses an unknown axis now, not when the result is shown
-    return Comparison(named_runs(runs), against)
+    return Comparison(named_runs(_opened(runs)), against)

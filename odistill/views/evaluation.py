@@ -8,8 +8,10 @@ __all__ = ['evaluation_text', 'evaluation_html', 'evaluation_page']
 # %% ../../nbs/api/views/evaluation.ipynb #aaffc14e
 import math
 import textwrap
+from collections import Counter
 from pathlib import Path
 
+from ..engine.wire import usage_text
 from ..errors import printable
 from ..measure.evaluation import Evaluation, interval
 from .frame import escape, fragment, save_page
@@ -21,6 +23,9 @@ _MEANINGS = {
     "contains": "The score is “contains”: the share of answers that contain the reference.",
     "number": "The score is “number”: whether an answer's final number is the reference's.",
     "f1": "The score is “f1”: the words shared with the reference, from 0 to 1.",
+    "json": "The score is “json”: the share of the reference's fields that an answer has right, or 0 if it is not a "
+    "JSON object. With no reference, it is validity alone.",
+    "judge": "The score is the share of answers that the judge passed.",
     "divergence": "With no reference answers, this is the divergence from “{}” in nats a token; lower is closer. "
     "It measures imitation, not quality.",
 }
@@ -29,7 +34,7 @@ _MEANINGS = {
 def _notes(result: Evaluation) -> list[str]:
     count, against, start = len(result.examples), result.against, result.start
     how = f"sampled at temperature {result.temperature:g}" if result.temperature else "greedy"
-    meaning = _MEANINGS.get(result.metric, "The score is the mean of your function.").format(against)
+    meaning = _MEANINGS.get(result.kind or result.metric, "The score is the mean of your function.").format(against)
     notes = [f"{count:,} prompt{'s' * (count > 1)}, {how}. {meaning}"]
     if start and sum(result.lead(start)) >= 0:
         notes.append(f"“{against}” is not ahead of “{start}” on these prompts, so there is no gap to close.")
@@ -37,7 +42,19 @@ def _notes(result: Evaluation) -> list[str]:
         notes.append(f"The lead of “{against}” over “{start}” could be chance, so the gap closed is unreliable.")
     if cut := [f"“{name}”" for name, share in result.truncated.items() if share > 0.1]:
         notes.append(f"Over a tenth of the answers of {', '.join(cut)} were cut off at max_tokens.")
+    notes += [f"“{name}” took {usage_text(usage)}." for name, usage in result.usage.items()]
     return notes
+
+
+def _drift_notes(general: Evaluation) -> list[str]:
+    right, start = {name: round(sum(row)) for name, row in general.per_prompt.items()}, general.against
+    return [
+        f"“{name}” has drifted: it answers {count} of {len(general.examples)} general questions, and “{start}” "
+        f"{right[start]}. If it must do more than this one job, lesson 8 has the cure: distil it on general prompts, "
+        "with the starting student as teacher."
+        for name, count in right.items()
+        if count < right[start] and interval(general.lead(name))[1] < 0
+    ]
 
 # %% ../../nbs/api/views/evaluation.ipynb #3f8129e2
 def _cells(values: dict[str, float], style: str) -> dict[str, str]:
@@ -74,6 +91,32 @@ def _disagreements_first(result: Evaluation) -> list[int]:
     rows = [[value for value in row if not math.isnan(value)] for row in zip(*result.per_prompt.values(), strict=True)]
     return sorted(range(len(rows)), key=lambda index: min(rows[index]) - max(rows[index]))
 
+# %% ../../nbs/api/views/evaluation.ipynb #2250935e
+_MOST_GROUPS = 30
+
+
+def _details(result: Evaluation) -> list[list[list[str]]]:
+    def table(title: str, rows: dict[str, dict[str, float]], shares: bool) -> list[list[str]]:
+        cells = {label: _cells(row, ".0%" if shares else ".3f") for label, row in rows.items()}
+        return [
+            [title, *result.answers],
+            *([label, *(row.get(n, "") for n in result.answers)] for label, row in cells.items()),
+        ]
+
+    def binary(*sheets: dict[str, list[float]]) -> bool:
+        return all(v in (0, 1) or math.isnan(v) for sheet in sheets for row in sheet.values() for v in row)
+
+    tables, sizes = [], Counter(result.labels)
+    if others := {title: row for title, row in result.all_scores.items() if title != result.metric}:
+        tables.append(table("other scores", others, binary(*result.others.values())))
+    if groups := list(result.groups.items())[:_MOST_GROUPS]:
+        title = f"{result.metric} by {result.by}" + f" (the {len(groups)} commonest)" * (len(groups) < len(sizes))
+        rows = {f"{label} ({sizes[label]:,})": row for label, row in groups}
+        tables.append(table(title, rows, result.metric != "divergence" and binary(result.per_prompt)))
+    if general := result.drift:
+        tables.append(table("drift", {f"general questions ({len(general.examples)})": general.scores}, True))
+    return tables
+
 # %% ../../nbs/api/views/evaluation.ipynb #892f317a
 def evaluation_text(result: Evaluation) -> str:
     "The figures, and the answers to the prompt on which the models differ most."
@@ -82,6 +125,13 @@ def evaluation_text(result: Evaluation) -> str:
     for columns in _columns(result):
         rows = [[name, *(cells.get(name, "") for cells in columns.values())] for name in result.answers]
         blocks.append("\n".join(text_table([[" " * width, *columns], *rows], align="<>")))
+    for rows in _details(result):
+        blocks.append(
+            "\n".join(
+                text_table([[a if len(a) < 49 else f"{a[:38]}…{a[-9:]}", *rest] for a, *rest in rows], align="<>")
+            )
+        )
+    blocks += [textwrap.fill(note, 80) for note in (_drift_notes(result.drift) if result.drift else ())]
     index = _disagreements_first(result)[0]
     example = result.examples[index]
     texts = [("prompt", example.prompt), ("reference", example.answer)]
@@ -116,6 +166,9 @@ def _figures(result: Evaluation, columns: dict[str, dict[str, str]], bars: dict[
     return f'<div class="od-scroll">{html_table(["", *map(escape, columns)], rows)}</div>'
 
 # %% ../../nbs/api/views/evaluation.ipynb #f099caa0
+_DETAILS = 'class="od-details"'
+
+
 def _side_by_side(result: Evaluation, index: int, binary: bool) -> str:
     example, cards = result.examples[index], ""
     for name, answers in result.answers.items():
@@ -143,6 +196,12 @@ def evaluation_html(result: Evaluation, limit: int | None = 24) -> str:
         f'<p class="od-note">{escape(x)}</p>' for x in _notes(result)
     )
     body += _figures(result, quality, _bars(result)) + _figures(result, manner, {})
+    for header, *rows in _details(result):
+        cells: list[list[str | Cell]] = [[row_heading(f"<bdi>{escape(label)}</bdi>"), *rest] for label, *rest in rows]
+        body += f'<div class="od-scroll">{html_table([*map(escape, header)], cells, _DETAILS)}</div>'
+    body += "".join(
+        f'<p class="od-drift">{escape(x)}</p>' for x in (_drift_notes(result.drift) if result.drift else ())
+    )
     body += f'<div class="od-label">Answers, widest disagreement first</div>{"".join(cases[:2])}'
     if cases[2:]:
         rest = f" (to_html has all {len(result.examples):,})" if len(cases) < len(result.examples) else ""

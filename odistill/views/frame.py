@@ -35,7 +35,8 @@ for (const root of new Set([document.currentScript?.parentElement, ...found])) {
   const json = root?.dataset.od === "%s" && root.querySelector(":scope > script.od-data");
   if (!json || root.odStarted) continue;
   root.odStarted = true;
-  start(root, JSON.parse(json.textContent));
+  root.odStart = (data) => start(root, data);
+  root.odStart(JSON.parse(json.textContent));
   root.classList.add("od-live");
 }
 })();"""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.traces import Trace
+from ..engine.wire import total_usage, usage_text
 from ..llm.notes import ROW_NOTES, note_summary
 from ..methods import METHODS
 from .charts import PHASES, are_shares, charts, draw, is_number, number, phases, stroke, total
@@ -33,6 +34,9 @@ def key_figures(run: Any) -> dict[str, str]:
         before, after = _before_and_after(run)
         ends = [before] if after is before else [before, after]
         figures["validation"] = " → ".join(number(end.get("value"), are_shares(run.validations)) for end in ends)
+        if after is not (last := run.validations[-1]):
+            figures["validation"] += f" (step {after['step']:,})"
+            figures["at the end"] = number(last.get("value"), are_shares(run.validations))
     planned = run.settings.get("steps")
     figures["steps"] = f"{len(run.history):,}" + (f" of {planned:,}" if is_number(planned) and not run.finished else "")
     figures["answer tokens"] = f"{total(run.history, 'tokens'):,.0f}"
@@ -141,12 +145,19 @@ def _watched(watched: Mapping[str, Any]) -> str:
     return earlier + trace_html(traces, writes=[frame["writes"] for frame in frames])
 
 
+_MARKS = {"truncated": "cut off", "refused": "refused", "dropped": "dropped"}
+
+
 def _teacher_answers(answers: Sequence[Mapping[str, Any]]) -> str:
-    cut = ' <b class="od-wrong">cut off</b>'
-    rows = (
-        [shortened(row["prompt"]), shortened(row["answer"]) + cut * bool(row.get("truncated"))] for row in answers[:10]
-    )
-    title = f"What the teacher wrote: {len(answers):,} answers, {total(answers, 'truncated'):,} cut off"
+    def marks(row: Mapping[str, Any]) -> str:
+        return "".join(f' <b class="od-wrong">{name}</b>' for key, name in _MARKS.items() if row.get(key))
+
+    shown = [*answers[:10], *[row for row in answers[10:] if row.get("dropped")][:10]]
+    rows = ([shortened(row["prompt"]), shortened(row["answer"]) + marks(row)] for row in shown)
+    counts = {name: sum(bool(row.get(key)) for row in answers) for key, name in _MARKS.items()}
+    title = f"What the teacher wrote: {len(answers):,} answers"
+    title += "".join(f", {count:,} {name}" for name, count in counts.items() if count or name == "cut off")
+    title += f"; {usage_text(usage)}" if (usage := total_usage(row.get("usage") for row in answers)) else ""
     return _folded(title, labelled_table(["Prompt", "Answer"], rows))
 
 
