@@ -1,5 +1,7 @@
 """A real signal stops all later runs in the same script, and pytest is one script."""
 
+from shlex import split
+
 import pytest
 
 from odistill.stopping import forget_press
@@ -9,3 +11,30 @@ from odistill.stopping import forget_press
 def no_press_outlives_its_test():
     yield
     forget_press()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    from servers import Mock
+
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with Mock() as mock:
+        yield mock
+
+
+@pytest.fixture
+def odistill(capsys):
+    """Run a command in this process, and return what it printed."""
+    from odistill.apps.commands import main
+
+    def run(line, status=0):
+        capsys.readouterr()
+        try:
+            found = main(split(line))
+        except SystemExit as stop:
+            found = stop.code
+        printed = capsys.readouterr()
+        assert found == status, printed
+        return printed
+
+    return run

@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,6 @@ from helpers import byte_tokenizer, random_model
 from transformers import AutoModelForCausalLM
 
 import odistill as od
-from odistill.apps import commands as cli
 from odistill.apps import flags
 from odistill.llm import models
 from odistill.settings import PATH_SETTINGS, Common
@@ -21,29 +21,13 @@ from odistill.settings import PATH_SETTINGS, Common
 TINY = "--teacher tiny --student tiny"
 SHORT = "--steps 2 --batch-size 4 --no-progress"
 COMMANDS = "demo lessons on-policy off-policy finetune reinforce grade check evaluate export".split()
+COMMANDS += "synthesize diagnose compare chat".split()
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sums.txt").write_text("\n".join(od.tiny.prompts(8)), encoding="utf-8")
-
-
-@pytest.fixture
-def odistill(capsys):
-    """Run a command in this process, and return what it printed."""
-
-    def run(line, status=0):
-        capsys.readouterr()
-        try:
-            found = cli.main(split(line))
-        except SystemExit as stop:
-            found = stop.code
-        printed = capsys.readouterr()
-        assert found == status, printed
-        return printed
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +64,9 @@ def test_help_lists_every_keyword_of_the_function_and_none_of_another_path(odist
     printed = odistill(f"{method.replace('_', '-')} --help").out
     keywords = {*inspect.signature(getattr(od, method)).parameters, *Common.__annotations__}
     for name in {name for names in PATH_SETTINGS.values() for name in names} | set(Common.__annotations__):
-        assert (f"  --{name.replace('_', '-')}" in printed) == (name in keywords and name != "callback"), name
+        assert bool(re.search(rf"  --{name.replace('_', '-')}(?![-\w])", printed)) == (
+            name in keywords and name != "callback"
+        ), name
 
 
 def test_text_flags_stay_text():

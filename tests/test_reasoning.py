@@ -85,7 +85,7 @@ def test_a_reply_cut_inside_its_thought_never_teaches_an_empty_answer(teacher):
 )
 def test_a_student_with_no_place_for_reasoning_is_told(name, options, warning):
     def warnings(**settings):
-        return od.check([ROW], student=model(name, **options), method="finetune", **settings).warnings
+        return od.check([ROW], student=model(name, **options), method="finetune", epochs=1, **settings).warnings
 
     assert [warning in text for text in warnings()] == [True] * bool(warning) and not warnings(keep_reasoning=False)
 

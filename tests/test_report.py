@@ -92,7 +92,7 @@ def test_points_lie_inside_the_plot_at_any_scale():
 def test_after_means_the_student_that_was_kept():
     html = visible(run_html(made_up_run(best_step=10)))
     assert "at 0<" in html and "at 10<" in html and "at 40<" not in html
-    assert "<b>10% → 72%</b>" in html and "from step 10 validated best" in html
+    assert "<b>10% → 72% (step 10)</b>" in html and "from step 10 validated best" in html
 
 
 def test_an_unfinished_run_says_so():
@@ -106,7 +106,7 @@ def test_the_teachers_cut_off_answers_are_counted():
     assert "1,000 answers, 3 cut off" in html and "3,800 more characters" in html and len(html) < 60_000
 
 
-@pytest.mark.parametrize("runs", [{}, [made_up_run()], made_up_run(), {"first": "runs/first"}])
+@pytest.mark.parametrize("runs", [{}, [made_up_run()], made_up_run(), {"first": 1}])
 def test_runs_come_as_a_dict(runs):
     for function in compare_runs, plot_runs:
         with pytest.raises(OdistillError, match="as a dict"):

@@ -29,7 +29,8 @@ HERE = Path(__file__).parent
 def test_a_folder_holds_the_documented_files_and_opens_whole(tmp_path):
     student = od.load(random_model(), chat_options={"mood": 1}).with_note("Note")
     run = train("off_policy", student=student, out=tmp_path, validation=["f"], watch=["g"])
-    names = "answers.jsonl checkpoint metrics.jsonl report.html run.json student validations.jsonl watched.jsonl"
+    names = "answers.jsonl checkpoint metrics.jsonl repeat report.html run.json student validations.jsonl"
+    names += " watched.jsonl"
     assert sorted(path.name for path in tmp_path.iterdir()) == names.split()
     assert {path.suffix for path in contents(tmp_path)} == {".json", ".jsonl", ".safetensors", ".jinja", ".html"}
     again = od.load_run(tmp_path)

@@ -21,10 +21,11 @@ import numpy as np
 
 from ..data.examples import Conversation, Messages, Prompts, as_example, asked_about
 from ..data.run_files import digest
+from ..data.usage import total_usage
 from .flight import concurrently
 from .sampling import Reply, Seed
 from .teachers import Arrived, Teacher, plain_turns
-from .wire import explain_failure, read_completion, total_usage
+from .wire import explain_failure, read_completion
 from ..errors import OdistillError, extra, warn
 from ..llm.notes import Note, checked_note, example_turns, note_for
 from ..llm.saving import MAX_TOKENS

@@ -24,11 +24,11 @@ from ..data.examples import Example, Messages, Prompts, duplicate_key, read_prom
 from ..data.passages import read_passages
 from ..data.run_files import digest
 from ..data.scores import words
+from ..data.usage import total_usage, usage_text
 from ..data.variety import Pool
 from .briefs import Brief, list_items, unfit
 from .sampling import Reply, Seed
 from .teachers import Teacher, TeacherLike, as_teacher
-from .wire import total_usage, usage_text
 from ..errors import OdistillError, warn
 from ..stopping import stop_if_pressed
 

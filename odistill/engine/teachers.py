@@ -24,6 +24,7 @@ from ..llm.models import Model, ModelLike
 from ..llm.notes import Note
 from ..llm.outlines import Outline, describe
 from ..llm.pairs import load_both, pair, same_vocabulary
+from ..stopping import pressed
 
 # %% ../../nbs/api/engine/teachers.ipynb #bc6a52f7
 Arrived: TypeAlias = Callable[[dict[int, Reply]], None]  # hears of some replies, by their places
@@ -107,11 +108,14 @@ class FunctionTeacher(Teacher):
             value = self.function(plain_turns(rows[index])) if index else first
             return await value if inspect.isawaitable(value) else value
 
+        earlier = pressed()
         first = self.function(plain_turns(rows[0])) if rows else None
         if inspect.isawaitable(first):  # which `lambda messages: ask(messages)` shows only when it is called
             return concurrently(job, len(rows), 8, land)
         for index, row in enumerate(rows):
             land(index, self.function(plain_turns(row)) if index else first)
+            if pressed() and not earlier:  # the function swallowed a Ctrl-C
+                raise KeyboardInterrupt
 
     def _reply(self, value: Any, row: Conversation) -> Reply:
         said = value if isinstance(value, Mapping) else {"text": value}

@@ -105,6 +105,8 @@ def public_lineage(lineage: Sequence[Stage], facts: Mapping[str, Any]) -> list[S
 
 # %% ../../nbs/api/llm/cards.ipynb #a2694192
 def _code(text: object) -> str:
+    if re.fullmatch(r"[\w ./:,-]+", str(text)):
+        return f"`{text}`"
     return "<code>" + re.sub(r"[^\w ./:&;#,-]", lambda c: f"&#{ord(c[0])};", html.escape(str(text))) + "</code>"
 
 

@@ -34,7 +34,9 @@ def _split_name(spec: dict[str, Any]) -> str | None:
         return "digits" if step.get("individual_digits") else step.get("pattern", {}).get("Regex")
 
     plain = all(step["type"] == "NFC" for step in _steps(spec["normalizer"]))
-    return _SPLITS.get(tuple(str(named(step)) for step in _steps(spec["pre_tokenizer"]))) if plain else None
+    name = _SPLITS.get(tuple(str(named(step)) for step in _steps(spec["pre_tokenizer"])))
+    whole_words = spec["model"]["ignore_merges"]  # llama.cpp looks words up whole for Llama 3 alone
+    return name if plain and spec["model"]["merges"] and (name == "llama-bpe" or not whole_words) else None
 
 
 def _space_scheme(spec: dict[str, Any]) -> str | None:
@@ -73,7 +75,7 @@ def vocabulary(chat: Chat, size: int) -> Vocabulary:
     spec = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
     model = spec.get("model", {})
     how = model.get("type") == "BPE" and (_space_scheme if model["byte_fallback"] else _split_name)(spec)
-    if not how:
+    if not how or any(token["lstrip"] or token["rstrip"] for token in spec["added_tokens"]):
         raise OdistillError(
             "llama.cpp has no match for this model's tokenizer, and would read other tokens than it was trained on. "
             "Save it without gguf."

@@ -41,6 +41,9 @@ def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool) -> 
         yield "warning", "The teacher is the student, so there is nothing to learn. Give it a note, or choose another."
 
 # %% ../../nbs/api/measure/advice.ipynb #bb9c162c
+_HANDFUL = 30  # prompts
+
+
 def advice(plan: Plan) -> Findings:
     "What is worth a look before a run."
     settings, examples, student = plan.given, plan.examples, plan.student
@@ -59,10 +62,11 @@ def advice(plan: Plan) -> Findings:
             f"Some rows are duplicates ({which_rows(found, examples)}). Remove them, unless they should weigh more."
         )  # fmt: skip
     passes = plan.settings.answer_count(plan.rows) / settings.samples_per_prompt / len(first)
-    if len(first) < 50 and passes >= 10 and not settings.documents:
+    more = "Give more examples" if plan.method.writer == "you" else "Grow a few hundred with synthesize"
+    if len(first) <= _HANDFUL and passes >= 10 and not settings.documents:
         yield "warning", (
             f"The run would go over the same {len(first)} prompt{'s' * (len(first) > 1)} {passes:,.0f} times, so the "
-            "student may learn those and little else. Grow a few hundred with synthesize, or take fewer steps."
+            f"student may learn those and little else. {more}, or take fewer steps."
         )  # fmt: skip
     texts = () if settings.documents else (text for row in examples for text in (row.prompt, row.answer or ""))
     if spelled := next(filter(None, map(student.chat.form.controls.search, texts)), None):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Candidate', 'interval', 'Evaluation', 'evaluate']
 
-# %% ../../nbs/api/measure/evaluation.ipynb #9e850544
+# %% ../../nbs/api/measure/evaluation.ipynb #a2a7d06a
 import math
 import time
 from collections import defaultdict
@@ -18,10 +18,10 @@ from statistics import fmean, stdev
 
 from ..data.examples import Example, Messages, Prompts, read_prompts
 from ..data.scores import words
+from ..data.usage import total_usage
 from ..engine.comparing import mean_divergence
 from ..engine.sampling import Reply
 from ..engine.teachers import ModelTeacher, Teacher, as_teacher
-from ..engine.wire import total_usage
 from ..errors import OdistillError, warn
 from ..llm.models import Model, ModelLike
 from ..llm.outlines import Outline, describe

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['for_training', 'collect', 'carry_over']
 
-# %% ../../nbs/api/train/answers.ipynb #f6287624
+# %% ../../nbs/api/train/answers.ipynb #0b33ce65
 import json
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from ..data.reasoning import join_reasoning
 from ..data.run_files import read_answers
+from ..data.usage import total_usage, usage_text
 from ..engine.sampling import Reply, Seed
 from ..engine.teachers import Teacher
-from ..engine.wire import total_usage, usage_text
 from ..errors import OdistillError, warn
 from ..stopping import stop_if_pressed, uninterrupted
 from .batches import batch

@@ -106,6 +106,10 @@ def take_over(folder: Folder) -> None:
         files.remove(folder.path / WAITING)
 
 # %% ../../nbs/api/train/folders.ipynb #ec4d2cbc
+def _answers_file(saver: "Saver") -> Path:
+    return saver.folder.path / (WAITING if saver.waiting else "") / ANSWERS
+
+
 def _refuse_if_moved(saver: "Saver") -> None:
     folder = saver.folder
     if folder.read_back() == folder.header:
@@ -124,7 +128,7 @@ def _refuse_if_moved(saver: "Saver") -> None:
         "Make the same call with resume=True to go on."
     )
 
-# %% ../../nbs/api/train/folders.ipynb #8810921f
+# %% ../../nbs/api/train/folders.ipynb #b909226a
 @dataclass
 class Saver(Hook):
     "Keeps a folder up to date."
@@ -141,18 +145,14 @@ class Saver(Hook):
                 self.folder.write_logs()
         self.saved_at = time.monotonic()
 
-    @property
-    def _answers(self) -> Path:
-        return self.folder.path / (WAITING if self.waiting else "") / ANSWERS
-
     def answered(self, rows: list[Record]) -> None:
         "Record some of the teacher's answers."
         _refuse_if_moved(self)
-        files.append_lines(self._answers, rows)
+        files.append_lines(_answers_file(self), rows)
 
     def marked(self) -> None:
         "Write the teacher's answers afresh, now that they have been sifted."
-        files.write_lines(self._answers, self.folder.run.teacher_answers)
+        files.write_lines(_answers_file(self), self.folder.run.teacher_answers)
 
     def start(self) -> None:
         self.saved_at = time.monotonic()

@@ -42,7 +42,7 @@ def _model_word(role: str, outline: Outline) -> str | None:
         return str(folder.absolute()) if not model or model.lineage == read_lineage(folder) else None
     if model and (model.lineage or outline.lora_rank):
         return None
-    return outline.name if not model or model.origin else "tiny" if outline.name == f"tiny {role}" else None
+    return outline.name if not model or model.origin else "tiny" if outline.name == f"tiny-{role}" else None
 
 
 def _model_flags(role: str, outline: Outline, run: Run) -> dict[str, Any]:

@@ -6,6 +6,9 @@
 __all__ = ['tracker_kinds', 'Trackers']
 
 # %% ../../nbs/api/train/trackers.ipynb #8615423a
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +35,18 @@ def tracker_kinds(settings: Settings) -> list[Any]:
     return [LOGGER_TYPE_TO_CLASS[name] for name in dict.fromkeys(names)]
 
 # %% ../../nbs/api/train/trackers.ipynb #0b0bb6ec
+@contextmanager
+def _without_accelerators() -> Iterator[None]:
+    "accelerate's logger insists on a process-wide state, which would outlast the run. Its plain one does not."
+    from accelerate import tracking
+
+    adapter, tracking.logger = tracking.logger, logging.getLogger(tracking.__name__)
+    try:
+        yield
+    finally:
+        tracking.logger = adapter
+
+
 @dataclass
 class Trackers:
     "Open trackers, and what to send them."
@@ -39,6 +54,7 @@ class Trackers:
     run: Run
     opened: list[Any] = field(default_factory=list)
 
+    @_without_accelerators()
     def open(self, settings: Settings, out: Path, began: str) -> None:
         name = f"{out.name}-{began.replace(':', '-')}"
         for kind in tracker_kinds(settings):
@@ -50,11 +66,13 @@ class Trackers:
                 {key: value for key, value in self.run.settings.items() if value is not None}
             )
 
+    @_without_accelerators()
     def send(self, group: str, values: dict[str, Any], step: int) -> None:
         numbers = {f"{group}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
         for tracker in self.opened:
             tracker.log(numbers, step=step)
 
+    @_without_accelerators()
     def close(self) -> None:
         while self.opened:
             self.opened.pop().finish()

@@ -110,7 +110,7 @@ def charts(runs: Sequence[Any], against: str = "steps") -> list[Chart]:
         found.append(_chart("Validation", f"{metric}, {better} is better", recorded, percent))
     losses = {
         _LOSSES[METHODS[run.method].loss]
-        if run.method in METHODS and not run.settings.get("loss")
+        if run.method in METHODS and not getattr(run, "settings", {}).get("loss")
         else "what each step minimizes"
         for run in runs
     }

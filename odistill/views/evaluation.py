@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['evaluation_text', 'evaluation_html', 'evaluation_page']
 
-# %% ../../nbs/api/views/evaluation.ipynb #aaffc14e
+# %% ../../nbs/api/views/evaluation.ipynb #23d03774
 import math
 import textwrap
 from collections import Counter
 from pathlib import Path
 
-from ..engine.wire import usage_text
+from ..data.usage import usage_text
 from ..errors import printable
 from ..measure.evaluation import Evaluation, interval
 from .frame import escape, fragment, save_page

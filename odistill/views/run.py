@@ -11,8 +11,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ..data.usage import total_usage, usage_text
 from ..engine.traces import Trace
-from ..engine.wire import total_usage, usage_text
 from ..llm.notes import ROW_NOTES, note_summary
 from ..methods import METHODS
 from .charts import PHASES, are_shares, charts, draw, is_number, number, phases, stroke, total

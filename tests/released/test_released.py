@@ -109,5 +109,6 @@ def test_a_new_run_gives_the_released_numbers(case):
     assert_holds(frozen.outcome(frozen.train(case)), OUTCOMES[case])
 
 
-def test_check_prints_the_released_reports():
+def test_check_prints_the_released_reports(monkeypatch):
+    monkeypatch.setattr("odistill.measure.advice._HANDFUL", 0)  # the release did not warn of five prompts
     assert frozen.reports() == REPORTS
