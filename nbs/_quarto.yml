@@ -42,13 +42,17 @@ website:
       - section: Guides
         contents:
           - guides/install.ipynb
+          - guides/job.ipynb
           - guides/commands.ipynb
           - guides/data.ipynb
+          - guides/prompts.ipynb
           - guides/models.ipynb
+          - guides/teachers.ipynb
           - guides/checking.ipynb
           - guides/settings.ipynb
           - guides/evaluation.ipynb
           - guides/run_folder.ipynb
+          - guides/shipping.ipynb
           - guides/performance.ipynb
           - guides/scaling.ipynb
           - guides/trl.ipynb

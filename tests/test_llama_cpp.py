@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 CHATML, HEADERS = ("<|im_start|>", "<|im_end|>"), ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
 SCALED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ON_A_CPU = "-c 2048 -np 1 -fa off -ctk f32 -ctv f32".split()  # conda-forge's build is slow at half precision
 ZEPHYR = (
     "{% for m in messages %}{{ 'Role ' + m.role + ':\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Role assistant:\\n' }}{% endif %}"
@@ -94,7 +95,7 @@ def test_the_whole_path_with_a_served_teacher(odistill, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     odistill(f"export {LARGE} teacher --gguf q8_0 --dtype bfloat16")
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")
-    with llama_server(Path("teacher/model.gguf"), "-c", "8192", "--api-key", "sk-local-test") as url:
+    with llama_server(Path("teacher/model.gguf"), *ON_A_CPU, "--api-key", "sk-local-test") as url:
         policy = {"teacher_note_file": "sample:triage", "teacher_examples": "sample:triage"}
         Path("job.json").write_text(json.dumps({"teacher": "smol", "teacher_url": url, **policy}))
         grow = "synthesize sample:triage --config job.json --count 24 --max-tokens 128"
@@ -106,7 +107,7 @@ def test_the_whole_path_with_a_served_teacher(odistill, tmp_path, monkeypatch):
         ).out
         assert "The teacher wrote 24 answers" in out and "tokens in" in out
     odistill("export run model --gguf q8_0")
-    with llama_server(Path("model/model.gguf"), "-c", "2048") as url:
+    with llama_server(Path("model/model.gguf"), *ON_A_CPU) as url:
         odistill(f"evaluate sample:triage_test --models shipped={url} --max-tokens 32 --save scores.json")
     scores = json.loads(Path("scores.json").read_bytes())
     assert scores["all_scores"]["valid JSON"]["shipped"] > 0.8 and scores["truncated"]["shipped"] < 0.2
