@@ -24,8 +24,15 @@ def commands(block):
     return [words[1:] for words in lines if words[:1] == ["odistill"]]
 
 
-@pytest.mark.parametrize("page", ["index.ipynb", "guides/commands.ipynb", "guides/install.ipynb"])
-def test_every_command_shown_is_understood(page):
+GUIDES = ["commands", "install", "job", "prompts", "teachers", "shipping"]
+
+
+@pytest.mark.parametrize("page", ["index.ipynb", *(f"guides/{name}.ipynb" for name in GUIDES)])
+def test_every_command_shown_is_understood(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job.toml").write_text(blocks("guides/job.ipynb", "toml")[0], encoding="utf-8")
+    if page == "guides/commands.ipynb":  # it repeats a run
+        assert cli.main("on-policy tiny --teacher tiny --student tiny --steps 1 --out runs/on".split()) == 0
     shown = [command for block in blocks(page, "sh") for command in commands(block)]
     assert shown and all(flags.parse(command)[0] == command[0].replace("-", "_") for command in shown)
 
