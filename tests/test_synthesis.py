@@ -82,6 +82,8 @@ def test_the_pool_is_rouge_l():
         "Here you are:\n\n**1.** One?\n\n**2.** Two!\n\nLet me know!",
         '7) "One?"\nNumber 8: **Two!**',
         "- One?\n- Two!",
+        "Sure.\n\nQuestion 1: One?\n\n**Question 2:** Two!",
+        "1. Question 1: One?\n2. **Q:** Two!",
         "One?\n\nTwo!\n",
         "<think>1. A plan</think>1. One?\n2. Two!",
     ],

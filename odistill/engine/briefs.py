@@ -41,8 +41,9 @@ class Brief:
         if self.passages:
             name, passage = self.passages[number % len(self.passages)]
             style = f" Write them in the style of these:\n{listed}" if listed else ""
-            text = f"{passage}\n\nWrite a numbered list of {self.asked} questions that the text above answers."
-            return f"{text} Each must make sense by itself.{topic}{style}", {"grown_from": name, "document": passage}
+            task = f"Write a numbered list of {self.asked} short quiz questions about the facts in this text."
+            text = f'Read this text:\n\n"{passage}"\n\n{task} Write only the questions.{topic}{style}'
+            return text, {"grown_from": name, "document": passage}
         source = {"grown_from": "seeds " + ", ".join(map(str, sorted(rows))) if rows else "the description"}
         if not shown:
             return f"Write a numbered list of {self.asked} different examples of: {self.about}", source
@@ -54,7 +55,9 @@ class Brief:
 def list_items(reply: Reply, lines: bool = False) -> list[str]:
     "The prompts in a reply. With `lines`, one may have several."
     text = reply.split()[1]
-    marks = (r"(?m)^\W{0,3}(?:Number )?\d+(?:[.):]\**\s+|[、．]\s*)", r"(?m)^ *[-*•] +")
+    label, end = r"(?:(?:Number|Question|Example|Message|Prompt) ?|Q)", r"(?:[.):]\**\s+|[、．]\s*)"
+    again = rf"(?:\W{{0,2}}{label}\d*:\**\s+)?"  # as in "1. Question 1: "
+    marks = (rf"(?m)^\W{{0,3}}{label}?\d+{end}{again}", rf"(?m)^ *[-*•] +{again}")
     mark = next((mark for mark in marks if re.search(mark, text)), None)
     items = re.split(mark, text)[1:] if mark else [line for line in text.splitlines() if line.strip()]
     if lines and items:
@@ -67,6 +70,7 @@ def list_items(reply: Reply, lines: bool = False) -> list[str]:
 # %% ../../nbs/api/engine/briefs.ipynb #447336fd
 _POINTING = (
     r"(?i)\b(the|this|that) (given |above |provided )?(passage|text|document|excerpt|paragraph|article|author)\b"
+    r"|\b(given|provided) information\b"
 )
 
 
