@@ -26,21 +26,16 @@ lessons: $(READY) ## Copy the course to lessons/ and open lesson 1 in JupyterLab
 	$(BIN)/odistill lessons --open
 
 # The tiny models train first, as a user's would: the workers have one thread each, which rounds differently.
-TRAIN_TINY := $(BIN)/python -c "from odistill import tiny; [(task.teacher(), task.student()) for task in (tiny, tiny.search)]"
-ONE_THREAD := OMP_NUM_THREADS=1 LLAMA_ARG_THREADS=1
-
 test: $(READY) ## Export drift, ruff, mypy, pytest, and the API and guide notebooks
 	$(BIN)/pytest -q tests/test_export.py
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(TRAIN_TINY)
-	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --ignore tests/test_export.py --durations 10
+	$(BIN)/python -c "from odistill import tiny; [(task.teacher(), task.student()) for task in (tiny, tiny.search)]"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --ignore tests/test_export.py --durations 10
 
 test-slow: $(READY) ## Real models, every lesson, the browser, installs and the site
-	$(TRAIN_TINY)
-	$(ONE_THREAD) $(if $(wildcard $(QUARTO_ENV)),$(WITH_QUARTO)) \
-		$(BIN)/pytest -v -rfEs -n 2 --dist loadgroup --no-loadscope-reorder -m slow --durations 30
+	$(if $(wildcard $(QUARTO_ENV)),$(WITH_QUARTO)) $(BIN)/pytest -v -rfEs -m slow --durations 20
 
 export: $(READY) ## Write odistill/*.py from the notebooks
 	$(BIN)/nbdev-export

@@ -1,4 +1,4 @@
-"""The order of the tests, and the fixtures that they share."""
+"""A real signal stops all later runs in the same script, and pytest is one script."""
 
 from shlex import split
 
@@ -7,15 +7,8 @@ import pytest
 from odistill.stopping import forget_press
 
 
-def pytest_collection_modifyitems(items):
-    """The longest tests start first, or one worker would still be on them long after the other has finished."""
-    longest = ("test_lesson_runs[lessons/10", "test_the_whole_path", "test_the_defaults_close", "test_lesson_runs")
-    items.sort(key=lambda item: [*map(item.name.startswith, longest), True].index(True))
-
-
 @pytest.fixture(autouse=True)
 def no_press_outlives_its_test():
-    """A real signal stops all later runs in the same script, and pytest is one script."""
     yield
     forget_press()
 

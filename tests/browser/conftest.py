@@ -24,7 +24,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.slow)
-            item.add_marker(pytest.mark.xdist_group("browser"))  # one worker, so that the site is built once
 
 
 @pytest.fixture(scope="module")  # Playwright holds the thread's event loop, which later tests may need
