@@ -13,7 +13,7 @@ WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO_ENV)")
 LLAMA_ENV := .tools/llama
 export PATH := $(PATH):$(CURDIR)/$(LLAMA_ENV)/bin
 
-.PHONY: help demo lessons test test-slow export docs readme bench quarto llama
+.PHONY: help demo lessons test test-slow test-long export docs readme bench quarto llama
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -34,8 +34,11 @@ test: $(READY) ## Export drift, ruff, mypy, pytest, and the API and guide notebo
 	$(BIN)/python -c "from odistill import tiny; [(task.teacher(), task.student()) for task in (tiny, tiny.search)]"
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --ignore tests/test_export.py --durations 10
 
-test-slow: $(READY) ## Real models, every lesson, the browser, installs and the site
-	$(if $(wildcard $(QUARTO_ENV)),$(WITH_QUARTO)) $(BIN)/pytest -v -rfEs -m slow --durations 20
+test-slow: $(READY) ## Real models, the lessons, the browser, installs and the site
+	$(if $(wildcard $(QUARTO_ENV)),$(WITH_QUARTO)) $(BIN)/pytest -v -rfEs -m "slow and not long" --durations 20
+
+test-long: $(READY) ## Lesson 10, which distils a real model from start to end
+	$(BIN)/pytest -v -m long
 
 export: $(READY) ## Write odistill/*.py from the notebooks
 	$(BIN)/nbdev-export

@@ -63,7 +63,11 @@ def test_page_runs(path, kernel, project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", LESSONS, ids=name)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.long] if path.stem == "10_your_own_model" else []) for path in LESSONS],
+    ids=name,
+)
 def test_lesson_runs(path, tmp_path):
     """In an empty folder, as after `odistill lessons`."""
     resources = {"metadata": {"path": str(tmp_path)}}

@@ -29,6 +29,7 @@ jobs:
           path: ~/.cache/huggingface
           key: smollm2
       - run: bash .ci/run
+      - run: make test-long
 
   # The plain pip route of the README, where there may be no make.
   smoke:
