@@ -86,3 +86,4 @@ def test_notebook_is_fit_to_publish(path):
     assert not [output for output in outputs if "application/vnd.jupyter.widget-view+json" in output.get("data", {})]
     for folder in [ROOT, Path.home() / ".cache"]:
         assert f"{folder.as_posix()}/" not in json.dumps(outputs), "a saved output shows a path of this machine"
+    assert not re.search(r"ipykernel_\d+", json.dumps(outputs)), "a saved warning shows the kernel's temporary folder"
