@@ -40,7 +40,8 @@ def _account(rows: list[Record], verdict: str) -> str:
     told = f"Kept {len(rows) - len(dropped):,} of {len(rows):,} answers{why and '; ' + why}.{verdict}"
     for row in dropped[:3]:
         asked = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
-        told += f"\n  dropped: {asked!r:.60} → {row.get('refused') or row['answer']!r:.60}"
+        shown = (text if len(text) <= 60 else text[:59] + "…" for text in (asked, row.get("refused") or row["answer"]))
+        told += "\n  dropped: " + " → ".join(map(repr, shown))
     return told
 
 
