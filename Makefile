@@ -34,10 +34,10 @@ test: $(READY) ## Export drift, ruff, mypy, pytest, and the API and guide notebo
 	$(BIN)/python -c "from odistill import tiny; [(task.teacher(), task.student()) for task in (tiny, tiny.search)]"
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --ignore tests/test_export.py --durations 10
 
-test-slow: $(READY) ## Real models, the lessons, the browser, installs and the site
+test-slow: $(READY) ## Real models, most lessons, the browser, installs and the site
 	$(if $(wildcard $(QUARTO_ENV)),$(WITH_QUARTO)) $(BIN)/pytest -v -rfEs -m "slow and not long" --durations 20
 
-test-long: $(READY) ## Lesson 10, which distils a real model from start to end
+test-long: $(READY) ## Lessons 9 and 10, for which .ci/run has no time
 	$(BIN)/pytest -v -m long
 
 export: $(READY) ## Write odistill/*.py from the notebooks

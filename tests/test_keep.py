@@ -23,6 +23,11 @@ def test_a_run_with_keep_equals_one_without_the_dropped_rows(tmp_path, capsys):
     assert [row.get("dropped") for row in od.load_run(tmp_path).teacher_answers] == [None, True, None, None, None]
 
 
+def test_a_long_dropped_answer_is_shown_as_shortened():
+    with pytest.warns(OdistillWarning, match="'bb' → 'n{59}…'"):
+        train("off_policy", teacher=lambda turns: "n" * 61, keep=lambda example, text: example.prompt == "a")
+
+
 def test_keep_json_wants_an_object_and_nothing_else():
     texts = {"a": '{"x": 1}', "bb": '```json\n{"x": 1}\n```', "ccc": "[1]", "dddd": '{"x": NaN}', "e": " {}\n"}
     with pytest.warns(OdistillWarning, match="Kept 2 of 5"):

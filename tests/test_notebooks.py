@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "nbs"
 LESSONS = sorted(NOTEBOOKS.glob("lessons/*.ipynb"))
+LONG = {"09_one_prompt", "10_your_own_model"}
 PAGES = sorted(
     path for path in set(NOTEBOOKS.rglob("*.ipynb")) - set(LESSONS) if ".ipynb_checkpoints" not in path.parts
 )
@@ -65,7 +66,7 @@ def test_page_runs(path, kernel, project):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(path, marks=[pytest.mark.long] if path.stem == "10_your_own_model" else []) for path in LESSONS],
+    [pytest.param(path, marks=[pytest.mark.long] if path.stem in LONG else []) for path in LESSONS],
     ids=name,
 )
 def test_lesson_runs(path, tmp_path):
