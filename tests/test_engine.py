@@ -28,13 +28,18 @@ def adapter_on_head():
         return od.load(get_peft_model(model.network, config).eval(), model.tokenizer)
 
 
+MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 MODELS = {  # how to build it, whether it packs, and whether its head is bare
     "llama": (lambda: random_model("llama"), True, True),
     "qwen2": (lambda: random_model("qwen2", vocab_size=300), True, True),
     "gpt2": (lambda: random_model("gpt2"), True, True),
-    "gemma2": (lambda: random_model("gemma2"), False, False),
-    "zero padding row": (lambda: random_model("gemma2", pad_token_id=0), False, False),
-    "windowed": (lambda: random_model("mistral", sliding_window=6), False, True),
+    "gemma2": (lambda: random_model("gemma2"), True, False),
+    "zero padding row": (lambda: random_model("gemma2", pad_token_id=0), True, False),
+    "windowed": (lambda: random_model("mistral", sliding_window=6), True, True),
+    "some layers windowed": (lambda: random_model("gemma3_text", head_dim=8, **MIXED), True, True),
+    "normed heads": (lambda: random_model("qwen3", head_dim=16, use_sliding_window=True, **MIXED), True, True),
+    "rescaled positions": (lambda: random_model(rope_parameters=DYNAMIC), False, True),
     "scaled head": (lambda: random_model("granite", logits_scaling=3.0), True, False),
     "recurrent": (recurrent, False, True),
     "adapter on head": (adapter_on_head, True, True),
@@ -135,18 +140,18 @@ def test_rows_leave_and_the_cache_grows_without_changing_answers(monkeypatch):
     assert sample(model, prompts, max_tokens=80) == answers
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_generation_defaults_and_dropout_do_not_leak(family):
-    model = random_model(family)
+@pytest.mark.parametrize("config", [{}, {"rope_parameters": DYNAMIC}])
+def test_generation_defaults_and_dropout_do_not_leak(config):
+    model = random_model(**config)
     expected = sample(model, [ids(model, "a")] * 3, max_tokens=12)
     model.network.train().generation_config.update(do_sample=True, top_k=1, repetition_penalty=9.0, min_new_tokens=9)
     assert sample(model, [ids(model, "a")] * 3, max_tokens=12) == expected
     assert model.network.training and expected[0] != expected[1]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_padded_ids_are_never_sampled(family):
-    model = random_model(family, vocab_size=2000)
+@pytest.mark.parametrize("config", [{}, {"rope_parameters": DYNAMIC}])
+def test_padded_ids_are_never_sampled(config):
+    model = random_model(vocab_size=2000, **config)
     assert max(max(answer.ids) for answer in sample(model, [[5]] * 8, max_tokens=8)) < 259
 
 

@@ -185,5 +185,4 @@ def test_a_long_note_read_once_gives_the_plain_answers_and_logits(family, seed):
             targets = noted.read(list(map(Transcript, prompts, answers)))
         for states, prompt, answer in zip(targets.states, prompts, answers, strict=True):
             assert torch.allclose(targets.expand(states), answer_logits(model, prompt, answer), atol=1e-4)
-    if family != "gemma2":  # which is never packed
-        assert max(read_tokens[:2]) < len(noted.opening.tokens) < read_tokens[2]
+    assert max(read_tokens[:2]) < len(noted.opening.tokens) < read_tokens[2]

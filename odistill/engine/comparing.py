@@ -7,7 +7,7 @@ __all__ = ['Objective', 'Chunk', 'through_heads', 'compare', 'mean_divergence']
 
 # %% ../../nbs/api/engine/comparing.ipynb #61861c9b
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -17,7 +17,8 @@ from ..data.examples import Conversation
 from .clock import phase
 from .fast import memory
 from .fast.halves import Halves, halves_of
-from .fast.layers import for_reading, recomputing
+from .fast.layers import for_reading, is_plain, recomputing
+from .fast.tape import tape_for
 from .reading import TOO_MUCH_TO_READ, Targets, Transcript, micro_batches, read
 from ..errors import if_memory_runs_out
 from ..llm.models import Model
@@ -51,11 +52,12 @@ def through_heads(
     losses, entropies, gradient = torch.empty_like(weights), torch.empty_like(weights), torch.zeros_like(hidden)
     size = memory.chunk_tokens(halves.width, hidden.device)
     piece = size if hidden.is_cuda else size // 10 + 1  # on a CPU, the softmaxes then stay in its cache
-    for part in (slice(start, start + size) for start in range(0, len(tokens), size)):
+
+    def one_chunk(part: slice) -> None:
         states = hidden[part].detach().requires_grad_(scale is not None)
         logits = halves.logits(states)
         teacher_logits = logits.detach() if expand is None else expand(teacher_states[part]).to(logits.device)
-        slopes = torch.empty_like(logits)
+        slopes = logits.data if is_plain(halves.head) and halves.bare_head else torch.empty_like(logits)
         columns = (tokens[part], weights[part], logits.detach(), teacher_logits, losses[part], entropies[part], slopes)
         for ids, weight, own, other, loss, entropy, slope in zip(*(c.split(piece) for c in columns), strict=True):
             own = own.float()
@@ -68,6 +70,9 @@ def through_heads(
             logits.backward(slopes)
             assert states.grad is not None
             gradient[part] = states.grad
+
+    for start in range(0, len(tokens), size):
+        one_chunk(slice(start, start + size))
     return losses, entropies, gradient
 
 # %% ../../nbs/api/engine/comparing.ipynb #34670a7b
@@ -82,19 +87,19 @@ def compare(
     checkpointing: bool = False,  # Recompute each layer's activations in the backward pass
 ) -> tuple[list[Tensor], float]:  # Each transcript's token losses, and the student's entropy summed over all tokens
     "The student reads `transcripts`, and `objective` gives every answer token a loss."
-    losses, entropy = [], 0.0
-    with (
-        if_memory_runs_out(TOO_MUCH_TO_READ),
-        halves_of(student) as halves,
-        for_reading(student.network),
-        recomputing(student.network) if checkpointing else nullcontext(),
-        torch.set_grad_enabled(scale is not None),
-    ):
-        for part in micro_batches(transcripts, student, micro_batch_size, checkpointing):
+    per_token = memory.activation_bytes(student.network.config, student.network.dtype.itemsize, checkpointing)
+    rows, losses, entropy = [each.prompt + each.answer[:-1] for each in transcripts], [], 0.0
+    with if_memory_runs_out(TOO_MUCH_TO_READ), halves_of(student) as halves, ExitStack() as stack:
+        tape = tape_for(halves) if scale is not None else None
+        stack.enter_context(for_reading(student.network))
+        stack.enter_context(recomputing(student.network) if checkpointing else nullcontext())
+        stack.enter_context(torch.set_grad_enabled(scale is not None))
+        sizes = [per_token * (len(row) + 1) for row in rows]
+        for part in tape.parts(rows) if tape else micro_batches(sizes, student, micro_batch_size):
             batch, wanted = transcripts[part], (targets.expand, torch.cat(targets.states[part])) if targets else None
-            answers = [each.answer for each in batch]
+            prompts, answers = [each.prompt for each in batch], [each.answer for each in batch]
             with phase("student"):
-                hidden = halves.hidden([each.prompt for each in batch], answers)
+                hidden = tape.hidden(halves, prompts, answers) if tape else halves.hidden(prompts, answers)
             with phase("loss"):
                 tokens = torch.tensor([token for answer in answers for token in answer], device=hidden.device)
                 weights = torch.tensor(

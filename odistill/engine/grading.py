@@ -18,7 +18,7 @@ from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..data.examples import Conversation, Example, as_example
-from .reading import answer_logits
+from .reading import Logits, logits_on_demand
 from .sampling import sample
 from .traces import TOP, Choice, Trace
 from ..errors import OdistillError
@@ -59,13 +59,13 @@ def token_labels(tokenizer: Any, ids: set[int]) -> dict[int, str]:
 
 # %% ../../nbs/api/engine/grading.ipynb #4da61ed6
 def _marks(
-    teacher_logits: torch.Tensor, student_logits: torch.Tensor, ids: list[int], beta: float, tokenizer: Any
+    teacher_logits: Logits, student_logits: Logits, ids: list[int], beta: float, tokenizer: Any
 ) -> dict[str, Any]:
     betas = sorted({step / 10 for step in range(11)} | {beta})
     losses, advantages, curves, rows = [], [], [], []
     for start in range(0, len(ids), 16):
-        student_logp = student_logits[start : start + 16].float().log_softmax(-1)
-        teacher_logp = teacher_logits[start : start + 16].to(student_logp).log_softmax(-1)
+        student_logp = student_logits(slice(start, start + 16)).float().log_softmax(-1)
+        teacher_logp = teacher_logits(slice(start, start + 16)).to(student_logp).log_softmax(-1)
         written = torch.tensor(ids[start : start + 16], device=student_logp.device)[:, None]
         both: dict[str, Any] = {"teacher": teacher_logp, "student": student_logp}
         losses += divergence(**both, beta=beta).tolist()
@@ -83,7 +83,7 @@ def _marks(
 
 
 def make_trace(
-    example: Example, ids: list[int], teacher: Model, student: Model, logits: tuple[Any, Any], beta: float
+    example: Example, ids: list[int], teacher: Model, student: Model, logits: tuple[Logits, Logits], beta: float
 ) -> Trace:
     "The trace of an answer that the student wrote, from the teacher's logits and the student's."
     end = len(ids) - (ids[-1] in student.chat.stop_ids)
@@ -139,5 +139,5 @@ def grade(
         ids = written[0].ids[:room]  # the teacher's context may be the shorter
     else:
         ids = _given_ids(answer, student, room)
-    logits = answer_logits(teacher, teacher_prompt, ids), answer_logits(student, student_prompt, ids)
+    logits = logits_on_demand(teacher, teacher_prompt, ids), logits_on_demand(student, student_prompt, ids)
     return replace(make_trace(example, ids, teacher, student, logits, beta), sampled=answer is None, reward=reward)

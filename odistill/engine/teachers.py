@@ -13,6 +13,7 @@ from os.path import commonprefix
 from typing import Any, TypeAlias
 
 from ..data.examples import Conversation, Messages, as_messages
+from .fast.halves import SHORTEST_OPENING
 from .fast.packing import Opening
 from .fingerprints import Function, model_inputs
 from .flight import concurrently
@@ -36,9 +37,11 @@ class Teacher:
     name: str
     kind = "A model"  # in a message
     outline: Outline | None = None
+    chat: Chat | None = None  # the format in which it reads, if that is known
     note: Note = None
     reads = False  # whether it can read answers at all
     grader: Model | None = None  # the model that can grade this student's tokens, once they have met
+    opening: Opening | None = None  # what its prompts start with, which a local model reads once
     at_once = 1  # how many answers it works on together
     keeps_limit = False  # whether it heeds `max_tokens` and `temperature`; if not, the student's tokens are counted
 
@@ -67,6 +70,9 @@ class Teacher:
 
     def greet(self) -> None:
         "Refuse if it cannot be reached. This costs nothing."
+
+    def expect(self, rows: Sequence[Conversation]) -> None:
+        "Hear of the prompts of a run."
 
     def without_note(self) -> "Teacher":
         return self
@@ -136,7 +142,7 @@ def _opening(chat: Chat) -> Opening | None:
     if callable(chat.note) or not (chat.note or chat.turns):
         return None
     shared = commonprefix([chat.prompt_ids([{"role": "user", "content": text}]) for text in "A1"])[:-1]
-    return Opening(list(shared)) if len(shared) >= 64 else None
+    return Opening(list(shared))
 
 
 class ModelTeacher(Teacher):
@@ -147,7 +153,7 @@ class ModelTeacher(Teacher):
 
     def __init__(self, outline: Outline, grades: bool = False):
         self.name, self.outline, self.grader = outline.name, outline, outline.model if grades else None
-        self.note, self.opening = outline.chat.note, _opening(outline.chat)
+        self.chat, self.note, self.opening = outline.chat, outline.chat.note, _opening(outline.chat)
 
     def deliver(
         self, rows: Sequence[Conversation], max_tokens: int, temperature: float, seeds: list[Seed], arrived: Arrived
@@ -159,6 +165,11 @@ class ModelTeacher(Teacher):
 
     def identity(self) -> dict[str, Any]:
         return model_inputs("teacher", self.outline.load())
+
+    def expect(self, rows: Sequence[Conversation]) -> None:
+        shared = list(commonprefix([self.outline.chat.prompt_ids(row) for row in rows[:: len(rows) // 200 + 1]]))[:-1]
+        if len(shared) >= SHORTEST_OPENING + len(self.opening.tokens if self.opening else ()):
+            self.opening = Opening(shared)  # the rows' own system message, or the start of their own notes
 
     def without_note(self) -> Teacher:
         return ModelTeacher(self.outline.with_note())

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from ..data.examples import Example, Prompts, read_prompts
 from ..engine.comparing import Chunk, compare
 from ..engine.grading import make_trace, token_labels
-from ..engine.reading import Transcript, answer_logits
+from ..engine.reading import Transcript, logits_on_demand
 from ..engine.sampling import sample
 from ..engine.teachers import ModelTeacher, as_teacher
 from ..engine.traces import Trace
@@ -159,8 +159,8 @@ def diagnose(
 
     @torch.no_grad()
     def make(row: int) -> Trace:
-        targets, ids = reader.read([written[row]]), written[row].answer
-        logits = targets.expand(targets.states[0]), answer_logits(writer, written[row].prompt, ids)
+        prompt, ids, read = written[row].prompt, written[row].answer, written[row].teacher_prompt or []
+        logits = logits_on_demand(grader, read, ids, reader.opening), logits_on_demand(writer, prompt, ids)
         return make_trace(examples[row], ids, grader, writer, logits, how.beta)
 
     nats = [list[float]() for _ in examples]

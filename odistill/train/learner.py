@@ -19,8 +19,11 @@ from torch import Tensor
 
 from ..engine.clock import phase, timing
 from ..engine.comparing import Objective, compare
-from ..engine.reading import Targets, Transcript
-from ..errors import if_memory_runs_out
+from ..engine.fast.products import Copies
+from ..engine.fast.tape import Tape, running
+from ..engine.reading import TOO_MUCH_TO_READ, Targets, Transcript
+from ..engine.sampling import TOO_MUCH_TO_WRITE
+from ..errors import OdistillError, if_memory_runs_out
 from ..llm.adapters import trainable
 from ..llm.models import Model
 from ..settings import Settings
@@ -69,6 +72,9 @@ class _Copy:
         self.weights = {name: w for name, w in self.student.network.named_parameters() if w.requires_grad}
         self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=0, fused=student.device.type != "mps")
         self.micro_batch_size = None if settings.micro_batch_size == "auto" else settings.micro_batch_size
+        taped = self.micro_batch_size is None and not settings.activation_checkpointing
+        self.tape = Tape(self.student.network) if taped else None
+        self.copies: Copies | None = Copies(self.student.network)
         self.history: list[dict[str, Any]] = []
         self.best: dict[str, Tensor] = {}  # the weights that validated best
         self.kept: list[int] = []  # the only items to train on, if some were dropped
@@ -78,14 +84,27 @@ class _Copy:
         "The arithmetic in which both models read."
         return torch.autocast(self.student.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
 
-# %% ../../nbs/api/train/learner.ipynb #15afd39c
+# %% ../../nbs/api/train/learner.ipynb #5ef01a6f
+@contextmanager
+def _advising() -> Iterator[None]:
+    "A run has settings to offer that other callers of the engine lack."
+    writing = "while writing answers. Lower batch_size or the length limit (max_practice_tokens, max_answer_tokens)."
+    reading = "while reading answers. Lower micro_batch_size or the length limit, or set activation_checkpointing=True."
+    try:
+        yield
+    except OdistillError as error:
+        for general, own in ((TOO_MUCH_TO_WRITE, writing), (TOO_MUCH_TO_READ, reading)):
+            error.args = (str(error.args[0]).replace(general, own),) if general in str(error) else error.args
+        raise
+
+# %% ../../nbs/api/train/learner.ipynb #c4476083
 class Learner(_Copy):
     "A private copy of the student, its optimiser, and a record of each step."
 
     @contextmanager
     def next_step(self) -> Iterator[list[Slot]]:
         "This process's slots of the next step, which is timed from now."
-        with timing() as self._phases:
+        with timing() as self._phases, running(self.tape), _advising():
             self._start, step, settings = time.perf_counter(), len(self.history) + 1, self.settings
             slots = batch_among(step, self.kept, settings) if self.kept else batch(step, self.rows, settings)
             yield self.team.share(slots)

@@ -89,7 +89,7 @@ def make_trainer(
 ) -> Trainer:
     "The trainer of a plan's method. `answers` is for a teacher that writes beforehand."
     teacher = teacher if plan.method.teacher_reads else None
-    write = make_writer(plan, teacher.grader if teacher else None, answers, team)  # it may write a share of the answers
+    write = make_writer(plan, teacher, answers, team)
     return Trainer(Learner(student, plan.settings, plan.rows, team), write, teacher, make_objective(plan.settings))
 
 # %% ../../nbs/api/train/loop.ipynb #87040742

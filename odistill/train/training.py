@@ -42,7 +42,11 @@ from .validation import kept_student, validate
 def load_models(plan: Plan, today: datetime | None = None) -> tuple[Teacher | None, Model]:
     "The plan's teacher and student, ready to work together."
     student = plan.student.on(today)
-    return plan.taught_by.meet(student) if plan.taught_by else (None, student.load())
+    if plan.taught_by is None:
+        return None, student.load()
+    teacher, model = plan.taught_by.meet(student)
+    teacher.expect(plan.examples)
+    return teacher, model
 
 
 def _note_facts(note: Note, turns: Messages) -> dict[str, Any]:

@@ -65,6 +65,7 @@ def kept_student(learner: Learner, run: Run) -> Model:
         for name, weight in learner.weights.items():
             weight.data.copy_(learner.best[name])
     learner.optimizer.zero_grad()
+    learner.tape = learner.copies = None
     learner.student.network.requires_grad_(False)
     lineage = lineage_after(vars(run), len(run.history))
     return replace(learner.student, chat=replace(learner.student.chat, today=None), lineage=lineage)

@@ -8,7 +8,6 @@ __all__ = ['Writer', 'practice', 'make_writer']
 # %% ../../nbs/api/train/writers.ipynb #b00d266b
 from collections.abc import Callable, Mapping
 from functools import cache
-from itertools import filterfalse
 from statistics import fmean, pstdev
 from typing import Any, TypeAlias
 
@@ -18,39 +17,41 @@ from ..data.scores import scorer
 from ..engine.clock import phase
 from ..engine.reading import Transcript
 from ..engine.sampling import Reply, sample
+from ..engine.teachers import Teacher
 from ..llm.models import Model
 from .batches import Slot
 from .plan import Plan
 from .processes import Team
 
 # %% ../../nbs/api/train/writers.ipynb #3e15106e
-def _sampled(plan: Plan, writer: Model, student: Model, teacher: Model, slots: list[Slot]) -> list[Transcript]:
-    render = cache(lambda model, item: model.chat.prompt_ids(plan.items[item]))
+def _sampled(plan: Plan, student: Model, teacher: Teacher | None, slots: list[Slot], own: bool) -> list[Transcript]:
+    render = cache(lambda chat, item: chat.prompt_ids(plan.items[item]))
+    grader = teacher.grader if teacher and teacher.grader else student
+    writer, opening = (student, None) if own or not teacher else (grader, teacher.opening)
     options: dict[str, Any] = {"max_tokens": plan.settings.max_tokens, "temperature": plan.settings.temperature}
-    answers = sample(writer, [render(writer, item) for item, _ in slots], seeds=[seed for _, seed in slots], **options)
+    prompts, seeds = [render(writer.chat, item) for item, _ in slots], [seed for _, seed in slots]
+    answers = sample(writer, prompts, seeds=seeds, opening=opening, **options)
     written = []
     for (item, _), answer in zip(slots, answers, strict=True):
-        prompt, teacher_prompt = render(student, item), render(teacher, item)
-        room = min(student.room(prompt), teacher.room(teacher_prompt))
+        prompt, teacher_prompt = render(student.chat, item), render((teacher and teacher.chat) or student.chat, item)
+        room = min(student.room(prompt), grader.room(teacher_prompt) if grader is not student else len(answer.ids))
         written.append(
             Transcript(prompt, answer.ids[:room], answer.truncated or len(answer.ids) > room, teacher_prompt)
         )
     return written
 
 
-def practice(plan: Plan, student: Model, teacher: Model | None, slots: list[Slot]) -> list[Transcript]:
+def practice(plan: Plan, student: Model, teacher: Teacher | None, slots: list[Slot]) -> list[Transcript]:
     "A fresh answer for each slot."
 
     def students_turn(slot: Slot) -> bool:
         held_out = slot.item >= plan.rows
         return held_out or np.random.default_rng((*slot.seed, 2)).random() < plan.settings.student_share
 
-    teacher, written = teacher or student, dict[Slot, Transcript]()
-    for writer, its in [
-        (student, list(filter(students_turn, slots))),
-        (teacher, list(filterfalse(students_turn, slots))),
-    ]:
-        written.update(zip(its, _sampled(plan, writer, student, teacher, its), strict=True))
+    written = dict[Slot, Transcript]()
+    for own in (True, False):
+        its = [slot for slot in slots if students_turn(slot) == own]
+        written.update(zip(its, _sampled(plan, student, teacher, its, own), strict=True))
     return [written[slot] for slot in slots]
 
 # %% ../../nbs/api/train/writers.ipynb #3e8ea7bf
@@ -78,7 +79,7 @@ def _given(plan: Plan, student: Model, item: int, answers: Mapping[int, Reply]) 
     return Transcript(prompt, answer[:room], truncated or len(answer) > room, weight=weight)
 
 
-def make_writer(plan: Plan, teacher: Model | None, answers: Mapping[int, Reply], team: Team) -> Writer:
+def make_writer(plan: Plan, teacher: Teacher | None, answers: Mapping[int, Reply], team: Team) -> Writer:
     "The writer of the plan's method. `answers` holds, by item, what a teacher wrote beforehand."
     reward = scorer(plan.settings.score, plan.examples) if plan.method.rewarded else None
 
