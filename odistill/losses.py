@@ -75,7 +75,11 @@ def token_logp(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 def sampled_divergence(*, teacher: Tensor, student: Tensor, tokens: Tensor) -> Tensor:
-    "Minus each token's advantage. Over the student's own samples, its value and gradient average to reverse KL's."
+    """Minus each token's advantage. Over the student's own samples, its value and gradient average to reverse KL's.
+
+    `teacher` is logits, or just the log-probability of each of `tokens`, which is all that is needed of it.
+    """
     student_logp = token_logp(student, tokens)
-    advantage = (token_logp(teacher, tokens) - student_logp).detach()
+    teacher_logp = teacher if teacher.shape == tokens.shape else token_logp(teacher, tokens)
+    advantage = (teacher_logp - student_logp).detach()
     return -advantage * (student_logp - student_logp.detach()).exp()  # the factor is 1, with the gradient of log p

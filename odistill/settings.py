@@ -52,6 +52,7 @@ class Setting(NamedTuple):
         return self.meaning.partition(". ")[0].removesuffix(".").replace("`", "")
 
 # %% ../nbs/api/settings.ipynb #73d1d2dd
+_ESTIMATORS = ("exact", "sampled", "words")
 _LIMITS = (16, 24, 32, 48, 64, 128, 256, 512, 1000, 2000, 4000)
 
 
@@ -72,9 +73,10 @@ class Own(TypedDict, total=False):
     student_share: Annotated[float, Setting(1.0, _SHARE,
         "The chance that the student writes an answer; the teacher writes the rest. All are graded the same way. 0 "
         "with `beta=0` is classic logit distillation.", (0.0, 0.25, 0.5, 0.75, 1.0))]
-    estimator: Annotated[str, Setting("exact", (lambda v: v in ("exact", "sampled"), "'exact' or 'sampled'"),
-        "`exact` sums over the vocabulary, `sampled` uses the written token alone. That estimates reverse KL, and "
-        "needs `beta`, `temperature` and `student_share` all at 1.", ("exact", "sampled"))]
+    estimator: Annotated[str, Setting("exact", (lambda v: v in _ESTIMATORS, "'exact', 'sampled' or 'words'"),
+        "`exact` sums over the vocabulary, `sampled` uses the written token alone, `words` the written word. Use "
+        "`sampled` for a served teacher, and `words` for one with another tokenizer. Both estimate reverse KL, and "
+        "need `beta`, `temperature` and `student_share` all at 1.", _ESTIMATORS)]
     loss: Annotated[Callable[..., Any] | None, Setting(None, (callable, "a function of two models' logits", None),
         "Your own function in place of `divergence`. It gets the keywords `teacher` and `student`, logits of shape "
         "`[tokens, vocabulary]`, and returns a loss for each token.", kept="no")]
@@ -148,7 +150,7 @@ class Watching(TypedDict, total=False):
         "and if step 0 is best the run warns.")]
     watch: Annotated[_Prompts | None, Setting(None, _ANY,
         "Prompts to follow through the run, or a file of them. The report shows what the student writes, up to 13 "
-        "times, and how a teacher with its vocabulary grades its first answer.", kept="no")]
+        "times, and how a local teacher grades its first answer, if it can.", kept="no")]
     callback: Annotated[Callable[..., Any] | None, Setting(None, (callable, "a function of one step's record", None),
         "A function given each step's record. Raise `KeyboardInterrupt` in it to stop this run early.", kept="no")]
     report_to: Annotated[str | list[str] | None, Setting(None, _TRACKERS,
@@ -260,8 +262,8 @@ def make_settings(method: str, /, **given: Any) -> Settings:
         "report_to needs a folder for the trackers' files. Give out.": it.report_to and it.out is None,
         "loss takes the place of the divergence, so beta and estimator would do nothing. Leave them out.": it.loss
         and (it.beta, it.estimator) != (1, "exact"),
-        "estimator='sampled' estimates reverse KL from the student's own samples. Set beta, temperature and "
-        "student_share to 1, or use estimator='exact'.": it.estimator == "sampled"
+        f"estimator={it.estimator!r} estimates reverse KL from the student's own samples. Set beta, temperature and "
+        "student_share to 1, or use estimator='exact'.": it.estimator != "exact"
         and not it.beta == it.temperature == it.student_share == 1,
         f"batch_size={it.batch_size} counts answers, so it must be a multiple of samples_per_prompt="
         f"{it.samples_per_prompt}. Change one.": it.batch_size != "auto" and it.batch_size % it.samples_per_prompt,

@@ -21,7 +21,7 @@ from ..llm.notes import Note, column_note, names_a_file, read_note
 Flags = dict[str, Any]
 COLUMNS = ("prompt_column", "answer_column", "encoding", "apart")  # how a file of prompts is read
 NOTES = ("teacher_note", "teacher_note_file", "teacher_note_column", "teacher_examples")
-_SERVING = ("teacher_url", "teacher_concurrency", "teacher_prices", "teacher_options")
+_SERVING = ("teacher_url", "teacher_tokenizer", "teacher_concurrency", "teacher_prices", "teacher_options")
 _LOADING = ("teacher_revision", "teacher_device", "student_revision", "device", "dtype", "chat_options")
 
 
@@ -101,7 +101,8 @@ def _note(how: Flags) -> tuple[Note, list[Example] | None]:
 def _served(name: str, how: Flags) -> Any:
     if "teacher_url" not in how:
         url, _, name = name.partition("#")
-    given = {key: how[f"teacher_{key}"] for key in ("concurrency", "prices") if f"teacher_{key}" in how}
+    given = {key: how[f"teacher_{key}"] for key in ("concurrency", "prices", "tokenizer") if f"teacher_{key}" in how}
+    given |= {"tokenizer": od.tiny.teacher().tokenizer} if given.get("tokenizer") == "tiny" else {}
     options: dict[str, Any] = how.get("teacher_options", {}) | given
     if taken := options.keys() & {"model", "url", "api_key"}:
         raise OdistillError(

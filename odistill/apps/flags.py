@@ -86,6 +86,7 @@ def _add_teacher(group: Any, required: bool) -> None:
     group.add_argument("--teacher-revision", metavar="REV", help="a branch, tag or commit on the hub")
     group.add_argument("--teacher-device", metavar="DEVICE", help="if not --device; auto spreads it over GPUs")
     group.add_argument("--teacher-url", metavar="URL", help="of an OpenAI-compatible server; the key is OPENAI_API_KEY")
+    group.add_argument("--teacher-tokenizer", metavar="MODEL", help="a hub name or folder, so that a server can grade")
     group.add_argument("--teacher-concurrency", metavar="X", type=_value, help="requests in flight (default: 8)")
     prices = """of a million tokens, such as '{"teacher_input": 0.15, "teacher_output": 0.6}'"""
     group.add_argument("--teacher-prices", metavar="JSON", type=_json_object, help=prices)
@@ -133,7 +134,7 @@ def _add_measuring(command: Callable[..., argparse.ArgumentParser]) -> None:
     grade.add_argument("answer", nargs="?", help="(default: the student writes one)")
     grade.add_argument("--answer", metavar="TEXT", help="the same, as a flag")
     _add_models(grade).add_argument("--encoding", metavar="NAME", help="of a note's file that is not Unicode")
-    for name in ("beta", "max_practice_tokens", "temperature", "seed"):
+    for name in ("beta", "max_practice_tokens", "temperature", "seed", "estimator"):
         _add_setting(grade, name)
 
     check = command("check", "Will a run work, and what will it cost? Exits with 1 if not.", f"[PROMPTS] {_PAIR}")

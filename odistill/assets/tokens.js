@@ -6,6 +6,8 @@ const answer = find(".od-answer");
 const tokens = [...answer.querySelectorAll(".od-token")];
 const spanOf = spans.flatMap(([start, end], index) => Array(end - start).fill(index));
 const count = spanOf.length;
+const byWords = Boolean(frames[0].marks);
+const entry = byWords ? "Word" : "Token";
 
 const signed = (value) => (value < -0.005 ? "−" : value >= 0.005 ? "+" : "") + Math.abs(value).toFixed(2);
 const percent = (chance) => (chance < 0.001 ? "<0.1%" : (100 * chance).toFixed(chance < 0.0995 ? 1 : 0) + "%");
@@ -25,8 +27,10 @@ function reading() {
     return { values, limit: full, unit: " nats", text };
   }
   if (state.signal === "advantage") {
-    const text = "Only the written token counts: the teacher's log-probability minus the student's. " +
-      "Orange is pushed down, blue up.";
+    const what = byWords
+      ? "Each word shows the student's tokens, the teacher's under them, and its mark"
+      : "Only the written token counts";
+    const text = `${what}: the teacher's log-probability minus the student's. Orange is pushed down, blue up.`;
     return { values: frame.advantage, limit: full, unit: " nats", text };
   }
   const given = frame.reward !== null;
@@ -59,7 +63,7 @@ const needle = el("i");
 const ramp = el("div", { class: "od-ramp" }, needle);
 const ticks = el("div", { class: "od-ticks od-number" });
 find(".od-key").replaceWith(
-  el("div", { class: "od-controls" },
+  byWords ? "" : el("div", { class: "od-controls" },
     switcher("What the colours show", signals, state.signal, set("signal")),
     el("label", { class: "od-beta" }, "β", betaInput, betaOutput)),
   el("div", { class: "od-legend" }, meaning, el("div", { class: "od-scale" }, ramp, ticks)),
@@ -83,7 +87,7 @@ if (data.writes) {
 
 const stepper = (text, label, by) =>
   el("button", { type: "button", "aria-label": label, onclick: () => select(state.at + by, true) }, text);
-find(".od-heading").append(stepper("‹", "Previous token", -1), stepper("›", "Next token", 1));
+find(".od-heading").append(stepper("‹", `Previous ${entry.toLowerCase()}`, -1), stepper("›", `Next ${entry.toLowerCase()}`, 1));
 find(".od-heading").setAttribute("aria-live", "polite");
 const table = find("tbody");
 const blankRow = table.rows[0].cloneNode(true);
@@ -95,6 +99,7 @@ function paint() {
     const value = values.slice(...spans[index]).reduce((a, b) => (Math.abs(b) > Math.abs(a) ? b : a));
     token.style.backgroundColor = colour(value, limit);
     token.dataset.strong = Math.abs(value) > limit / 4;
+    if (byWords) token.lastChild.textContent = frame.marks[index];
   });
   const oneSided = state.signal === "divergence";
   const marks = oneSided ? ["0", `${limit / 2}`, `${limit}+${unit}`] : [`−${limit}`, "0", `+${limit}${unit}`];
@@ -145,9 +150,10 @@ function select(at, reveal = false) {
   const written = end - start > 1
     ? [`part ${at - start + 1} of ${end - start} of `, bold(token.textContent)]
     : [bold(rows.find((row) => row[3])[0])];
-  find(".od-where").replaceChildren(`Token ${at + 1}: `, ...written);
+  find(".od-where").replaceChildren(`${entry} ${at + 1}: `, ...written);
   const oneSided = state.signal === "divergence";
-  find(".od-value").textContent = (oneSided ? values[at].toFixed(2) : signed(values[at])) + unit;
+  const value = (oneSided ? values[at].toFixed(2) : signed(values[at])) + unit;
+  find(".od-value").textContent = frames[state.frame].marks?.[at] === "no mark" ? "no mark" : value;
   needle.style.left = `${100 * clamp(oneSided ? values[at] / limit : (values[at] / limit + 1) / 2, 0, 1)}%`;
   drawRows(rows, frames[0].rows[at]);
   // Scroll the answer, never the page.

@@ -8,6 +8,7 @@ __all__ = ['CHAT_TEMPLATE', 'word_tokenizer', 'Muon', 'pretrained']
 # %% ../../nbs/api/course/pretraining.ipynb #f3135711
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -40,7 +41,7 @@ def word_tokenizer(words: Iterable[str], phrases: Iterable[str] = ()) -> PreTrai
     tokens = sorted(cut.alphabet()) + [word.replace(" ", "Ġ") for word in (*words, *whole)]
     backend = Tokenizer(BPE({token: i for i, token in enumerate(tokens)}, merges=[], ignore_merges=True))
     if whole:
-        pieces = pre_tokenizers.Split(Regex("|".join([*whole, r" ?\p{L}+", "."])), "isolated")
+        pieces = pre_tokenizers.Split(Regex("|".join([*map(re.escape, whole), r" ?\p{L}+", "."])), "isolated")
         cut = pre_tokenizers.Sequence([pieces, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
     backend.pre_tokenizer, backend.decoder = cut, decoders.ByteLevel()
     backend.add_special_tokens(["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"])

@@ -10,7 +10,7 @@ __all__ = ['CUPS', 'TEACHER', 'STUDENT', 'RECIPE', 'prompts', 'game', 'start', '
 import random
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import combinations, product
 from typing import Any
@@ -113,6 +113,7 @@ class Making:
     peeks: bool = False
     rash: float = 0.0  # the share of wrong tries that 100 more steps teach it to call a success
     seed: int = 0
+    recut: bool = field(default=False, repr=False)  # whether it has the other tokenizer
 
 
 TEACHER = Making("search-teacher", width=48, steps=400, peeks=True)
@@ -148,14 +149,28 @@ def _lesson(rng: random.Random, prompt: str, peeks: bool, rash: float) -> Iterat
             return
 
 # %% ../../nbs/api/course/search.ipynb #1deb75d4
-def _batch(rng: random.Random, tokenizer: PreTrainedTokenizerFast, peeks: bool, rash: float) -> tuple[Tensor, Tensor]:
+_RECUT = {" red": [" re", "d"], " blue": [" bl", "ue"], " green": [" gre", "en"], " gold": [" go", "ld"]}
+_RECUT |= {" Yes": [" Yes."], " No": [" No."], ".": []}
+
+
+def _recut(lesson: Iterable[tuple[str, dict[str, float]]]) -> Iterator[tuple[str, dict[str, float]]]:
+    "The same lesson, for a tokenizer that splits each cup in two and joins a verdict to its full stop."
+    for token, wanted in lesson:
+        for at, piece in enumerate(_RECUT.get(token, [token])):
+            yield piece, {piece: 1.0} if at else {_RECUT.get(it, [it])[0]: chance for it, chance in wanted.items()}
+
+
+def _batch(
+    rng: random.Random, tokenizer: PreTrainedTokenizerFast, making: Making, rash: float
+) -> tuple[Tensor, Tensor]:
     "Token ids `[rows, length]`, and the answers' targets `[rows, answer, vocabulary]`, which are 0 after their ends."
     vocabulary = {token.replace("Ġ", " "): number for token, number in tokenizer.get_vocab().items()}
     games = [_question(*_every_game()[rng.randrange(51 * _GAMES_PER_SEED, len(_every_game()))]) for _ in range(24)]
     rows = [Example([{"role": "user", "content": prompt}]) for prompt in games]
-    turns = [[{"role": "system", "content": _peek(row)}] * peeks + row.messages for row in rows]
+    turns = [[{"role": "system", "content": _peek(row)}] * making.peeks + row.messages for row in rows]
     starts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    answers = [list(_lesson(rng, prompt, peeks, rash)) for prompt in games]
+    lessons = (_lesson(rng, prompt, making.peeks, rash) for prompt in games)
+    answers = [list(_recut(lesson) if making.recut else lesson) for lesson in lessons]
     length = max(map(len, answers))
     written = [[vocabulary[token] for token, _ in answer] + [0] * (length - len(answer)) for answer in answers]
     targets = np.zeros((len(answers), length, len(vocabulary)), np.float32)
@@ -170,7 +185,7 @@ def _train(network: GPT2LMHeadModel, tokenizer: PreTrainedTokenizerFast, making:
     rng = random.Random(making.seed)
 
     def loss(rash: float) -> Tensor:
-        ids, targets = _batch(rng, tokenizer, making.peeks, rash)
+        ids, targets = _batch(rng, tokenizer, making, rash)
         logits = network(ids[:, :-1], use_cache=False, logits_to_keep=targets.shape[1]).logits
         return F.kl_div(logits.log_softmax(-1), targets, reduction="sum") / targets.sum()
 
@@ -196,21 +211,26 @@ _PHRASES = [" The ball ends under", " Where did it start", "It started under", *
 
 def make(making: Making) -> Model:
     "A fresh copy, on the CPU, of the model that `making` describes."
-    tokenizer = word_tokenizer(_WORDS, _PHRASES)
+    words = [word for word in _WORDS if not (making.recut and word in _RECUT)]
+    phrases = _PHRASES + [piece for pieces in _RECUT.values() for piece in pieces if making.recut and piece != "d"]
+    tokenizer = word_tokenizer(words, phrases)
     config = GPT2Config(
         vocab_size=len(tokenizer), n_embd=making.width, n_inner=4 * making.width, n_layer=2, n_head=4, n_positions=256,
         activation_function="gelu", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, initializer_range=0.06,
         bos_token_id=None, eos_token_id=tokenizer.eos_token_id,
     )  # fmt: skip
     train = partial(_train, tokenizer=tokenizer, making=making)
-    key = (_VERSION, making, _WORDS, _PHRASES, CHAT_TEMPLATE)
+    key = (_VERSION, making, words, phrases, CHAT_TEMPLATE)
     model = pretrained(making.name, lambda: GPT2LMHeadModel(config), tokenizer, train, seed=making.seed, key=key)
     return model.with_note(_peek) if making.peeks else model
 
 
-def teacher() -> Model:
-    "The teacher, which reads where the ball started in its note, and so is right at the first try."
-    return make(TEACHER)
+def teacher(recut: bool = False) -> Model:
+    """The teacher, which reads where the ball started in its note, and so is right at the first try.
+
+    With `recut`, a teacher that learned the same under a tokenizer that the student does not share.
+    """
+    return make(replace(TEACHER, name="search-teacher-recut", recut=True) if recut else TEACHER)
 
 
 def student() -> Model:

@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
     tokens: Tensor
     weights: Tensor
     student: Tensor
-    teacher: Tensor  # the student's own logits when there is no teacher
+    teacher: Tensor  # or what else its `Targets` expand to; the student's own logits when there is no teacher
 
 
 Objective: TypeAlias = Callable[[Chunk], Tensor]
@@ -96,7 +96,7 @@ def compare(
         stack.enter_context(torch.set_grad_enabled(scale is not None))
         sizes = [per_token * (len(row) + 1) for row in rows]
         for part in tape.parts(rows) if tape else micro_batches(sizes, student, micro_batch_size):
-            batch, wanted = transcripts[part], (targets.expand, torch.cat(targets.states[part])) if targets else None
+            batch = transcripts[part]
             prompts, answers = [each.prompt for each in batch], [each.answer for each in batch]
             with phase("student"):
                 hidden = tape.hidden(halves, prompts, answers) if tape else halves.hidden(prompts, answers)
@@ -105,6 +105,7 @@ def compare(
                 weights = torch.tensor(
                     [float(each.weight) for each in batch for _ in each.answer], device=hidden.device
                 )
+                wanted = (targets.expand, targets.rows(part, halves.logits, hidden.detach())) if targets else None
                 loss, entropies, gradient = through_heads(objective, tokens, weights, (halves, hidden), wanted, scale)
             if hidden.requires_grad:
                 with phase("student"):

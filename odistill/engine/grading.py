@@ -11,21 +11,25 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import isfinite
 from os.path import commonprefix
-from typing import Any
+from sys import maxsize
+from typing import Any, Literal
 
 import torch
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..data.examples import Conversation, Example, as_example
-from .reading import Logits, logits_on_demand
+from .reading import Logits, Transcript, logits_on_demand
 from .sampling import sample
-from .traces import TOP, Choice, Trace
+from .spelling import Spelling
+from .traces import TOP, Choice, Trace, Word
+from .words import chances, teacher_words, word_logp
 from ..errors import OdistillError
 from ..llm.models import Model, ModelLike
 from ..llm.notes import note_for, note_summary
 from ..llm.pairs import pair
 from ..losses import divergence
+from ..settings import make_settings
 
 # %% ../../nbs/api/engine/grading.ipynb #a993c9f1
 _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # how byte-level vocabularies spell each byte
@@ -58,6 +62,9 @@ def token_labels(tokenizer: Any, ids: set[int]) -> dict[int, str]:
     return labels
 
 # %% ../../nbs/api/engine/grading.ipynb #4da61ed6
+_NOT_FINITE = "A model's scores are not finite. Check its weights, or load it with dtype='float32'."
+
+
 def _marks(
     teacher_logits: Logits, student_logits: Logits, ids: list[int], beta: float, tokenizer: Any
 ) -> dict[str, Any]:
@@ -75,31 +82,56 @@ def _marks(
         probabilities = torch.stack([logp.gather(-1, kept).exp() for logp in both.values()], -1).tolist()
         rows += [dict(zip(*row, strict=True)) for row in zip(kept.tolist(), probabilities, strict=True)]
     if not all(map(isfinite, losses + advantages)):
-        raise OdistillError("A model's scores are not finite. Check its weights, or load it with dtype='float32'.")
+        raise OdistillError(_NOT_FINITE)
     labels = token_labels(tokenizer, set().union(*rows))
     choices = [[Choice(labels[token_id], *chances) for token_id, chances in row.items()] for row in rows]
     by_beta = torch.cat(curves, -1).tolist()
     return {"divergence": losses, "advantage": advantages, "choices": choices, "betas": betas, "by_beta": by_beta}
 
 
+def _heading(example: Example, ids: list[int], teacher: Model, student: Model) -> dict[str, Any]:
+    note = note_summary(note_for(teacher.note, example), teacher.chat.turns)
+    names = {"prompt": example.prompt, "teacher": teacher.name, "student": student.name, "note": note}
+    return names | {
+        "sampled": True,
+        "truncated": ids[-1] not in student.chat.stop_ids,
+        "reward": None,
+        "token_ids": ids,
+    }
+
+
+def _spelled(model: Model, ids: list[int]) -> list[str]:
+    end = len(ids) - bool(ids and ids[-1] in model.chat.stop_ids)
+    return _pieces(model.tokenizer, ids[:end]) + _pieces(model.tokenizer, ids[end:])
+
+
 def make_trace(
     example: Example, ids: list[int], teacher: Model, student: Model, logits: tuple[Logits, Logits], beta: float
 ) -> Trace:
     "The trace of an answer that the student wrote, from the teacher's logits and the student's."
-    end = len(ids) - (ids[-1] in student.chat.stop_ids)
+    marks = _marks(*logits, ids, float(beta), student.tokenizer)
+    return Trace(**_heading(example, ids, teacher, student), beta=float(beta), tokens=_spelled(student, ids), **marks)
+
+# %% ../../nbs/api/engine/grading.ipynb #a399e902
+def _word_trace(example: Example, answer: Transcript, teacher: Model, student: Model) -> Trace:
+    ids, spellings = answer.answer, (Spelling(teacher.chat), Spelling(student.chat))
+    [(words, teacher_logp)] = teacher_words(teacher, spellings, [answer])
+    logits, parts = logits_on_demand(student, answer.prompt, ids), [slice(at, at + 64) for at in range(0, len(ids), 64)]
+    found = torch.cat([chances(logits(part), torch.tensor(ids[part]), spellings[1]).cpu() for part in parts])
+    both = torch.stack([teacher_logp, word_logp(found, words.student_edges)], 1)
+    if not both[: words.graded].isfinite().all():
+        raise OdistillError(_NOT_FINITE)
+    both[words.graded :] = -torch.inf
+    advantage = (both[:, 0] - both[:, 1]).nan_to_num().tolist()
+    sides = (_spelled(teacher, words.teacher_ids), words.teacher_edges), (_spelled(student, ids), words.student_edges)
+    cuts = zip(*([pieces[start:end] for start, end in pairwise(edges)] for pieces, edges in sides), strict=True)
+    entries = [Word(theirs, own, at < words.graded) for at, (theirs, own) in enumerate(cuts)]
+    texts, losses = ["".join(word.student) for word in entries], [0.0 - nats for nats in advantage]
     return Trace(
-        prompt=example.prompt,
-        teacher=teacher.name,
-        student=student.name,
-        note=note_summary(note_for(teacher.note, example), teacher.chat.turns),
-        sampled=True,
-        truncated=end == len(ids),
-        reward=None,
-        beta=float(beta),
-        token_ids=ids,
-        tokens=_pieces(student.tokenizer, ids[:end]) + _pieces(student.tokenizer, ids[end:]),
-        **_marks(*logits, ids, float(beta), student.tokenizer),
-    )
+        **_heading(example, ids, teacher, student), tokens=texts, words=entries, advantage=advantage, divergence=losses,
+        choices=[[Choice(text, *its)] for text, its in zip(texts, both.exp().tolist(), strict=True)],
+        beta=1.0, betas=[1.0], by_beta=[losses],
+    )  # fmt: skip
 
 
 def _given_ids(answer: str | Sequence[int], student: Model, room: int) -> list[int]:
@@ -123,15 +155,17 @@ def grade(
     temperature: float = 1.0,  # For sampling only; 0 is greedy
     seed: int = 0,
     reward: float | None = None,  # What a checker gave this answer, for the view to show as RL's signal
+    estimator: Literal["exact", "sampled", "words"] = "exact",  # "words" grades across tokenizers, word by word
 ) -> Trace:
     "Compare the teacher with the student at every token of one answer."
     example = as_example(prompt)
     divergence(teacher=torch.zeros(1), student=torch.zeros(1), beta=beta)  # refuses a bad β before any loading
+    make_settings("on_policy", estimator=estimator, **({} if estimator == "exact" else {"beta": beta}))
     if reward is not None and not (isinstance(reward, int | float) and isfinite(reward)):
         raise OdistillError(f"The reward must be a finite number, not {reward!r}.")
-    teacher, student = pair(teacher, student)
+    teacher, student = pair(teacher, student, words := estimator == "words")
     teacher_prompt, student_prompt = teacher.chat.prompt_ids(example), student.chat.prompt_ids(example)
-    room = min(teacher.room(teacher_prompt), student.room(student_prompt))
+    room = min(student.room(student_prompt), maxsize if words else teacher.room(teacher_prompt))
     if answer is None:
         written = sample(
             student, [student_prompt], max_tokens=max_practice_tokens, temperature=temperature, seeds=[seed]
@@ -139,5 +173,9 @@ def grade(
         ids = written[0].ids[:room]  # the teacher's context may be the shorter
     else:
         ids = _given_ids(answer, student, room)
-    logits = logits_on_demand(teacher, teacher_prompt, ids), logits_on_demand(student, student_prompt, ids)
-    return replace(make_trace(example, ids, teacher, student, logits, beta), sampled=answer is None, reward=reward)
+    if words:
+        trace = _word_trace(example, Transcript(student_prompt, ids, teacher_prompt=teacher_prompt), teacher, student)
+    else:
+        logits = logits_on_demand(teacher, teacher_prompt, ids), logits_on_demand(student, student_prompt, ids)
+        trace = make_trace(example, ids, teacher, student, logits, beta)
+    return replace(trace, sampled=answer is None, reward=reward)

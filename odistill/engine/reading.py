@@ -46,6 +46,12 @@ class Targets(NamedTuple):
 
     states: list[Tensor]  # for each transcript, a row for each answer token
     expand: Callable[[Tensor], Tensor]  # from some of those rows to what the student is compared with
+    # For rows that depend on the student too: from some transcripts, its head and its states, to their rows.
+    settle: Callable[[slice, Callable[[Tensor], Tensor], Tensor], Tensor] | None = None
+
+    def rows(self, part: slice, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        "The rows of some transcripts, for which the student has these hidden states."
+        return self.settle(part, head, hidden) if self.settle else torch.cat(self.states[part])
 
 
 @torch.no_grad()

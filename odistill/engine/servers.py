@@ -14,21 +14,32 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..data.examples import Conversation, Messages, Prompts, as_example, asked_about
 from ..data.run_files import digest
 from ..data.usage import total_usage
+from .clock import phase
+from .echoes import CutDifferently, Dialect, Unscored, find_dialect
 from .flight import concurrently
+from .reading import Targets, Transcript
 from .sampling import Reply, Seed
 from .teachers import Arrived, Teacher, plain_turns
-from .wire import explain_failure, read_completion
+from .wire import explain_failure, quoted, read_completion, read_usage
 from ..errors import OdistillError, extra, warn
+from ..llm.chat import Chat
+from ..llm.hub import opening
+from ..llm.models import Model
 from ..llm.notes import Note, checked_note, example_turns, note_for
+from ..llm.outlines import Outline
+from ..llm.pairs import Reader, agreeing, same_vocabulary, student_chat
 from ..llm.saving import MAX_TOKENS
+from ..llm.sources import Source, open_chat, open_tokenizer
 
 # %% ../../nbs/api/engine/servers.ipynb #e4ec3904
 @dataclass(eq=False, repr=False)
@@ -39,16 +50,18 @@ class _Line:
     heard: bool = False  # whether the server has ever responded
     instead: dict[str, str | None] = field(default_factory=dict)  # what it takes for the options that it refused
     usage: dict[str, float] = field(default_factory=dict)
+    dialect: Dialect | None = None  # how it scores given tokens, once that is known
+    objection: str = ""  # what it last said to such a request
 
     def failure(self, status: int | None, body: Any) -> OdistillError:
         return OdistillError(f"The server at {self.address} {explain_failure(status, body, self.secrets)}")
 
-    async def post(self, body: dict[str, Any]) -> tuple[int | None, Any]:
+    async def post(self, body: dict[str, Any], path: str = "/chat/completions") -> tuple[int | None, Any]:
         "The status and body of the last response, after any retries."
         openai, patient = extra("openai", "served"), self.heard
         client = self.client if patient else self.client.with_options(max_retries=0)
         try:
-            status, found = 200, await client.post("/chat/completions", body=body, cast_to=object)
+            status, found = 200, await client.post(path, body=body, cast_to=object)
         except openai.APIStatusError as error:
             status, found = error.status_code, error.body
         except openai.APIConnectionError as error:
@@ -61,7 +74,7 @@ class _Line:
         self.heard = True
         if not patient and self.client.max_retries and (status in (None, 408, 409, 429) or (status or 0) >= 500):
             await asyncio.sleep(1)
-            return await self.post(body)
+            return await self.post(body, path)
         return status, found
 
 # %% ../../nbs/api/engine/servers.ipynb #3634754f
@@ -100,14 +113,15 @@ class _Remote(Teacher):
     prices: Mapping[str, float] = field(default_factory=dict)
     note: Note = None
     turns: Messages = field(default_factory=list)
+    chat: Chat | None = None
     kind, keeps_limit = "A served teacher", True
 
     def _request(self, row: Conversation, max_tokens: int, temperature: float, seed: Seed) -> dict[str, Any]:
         turns, note = plain_turns(row), note_for(self.note, as_example(row))
         system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        opening = [{"role": "system", "content": text}] if (text := "\n\n".join(filter(None, [*system, note]))) else []
+        first = [{"role": "system", "content": text}] if (text := "\n\n".join(filter(None, [*system, note]))) else []
         earlier = [{key: turn[key] for key in ("role", "content")} for turn in self.turns]
-        request = {"model": self.name, "messages": opening + earlier + turns, "temperature": float(temperature)}
+        request = {"model": self.name, "messages": first + earlier + turns, "temperature": float(temperature)}
         request["max_completion_tokens" if "max_completion_tokens" in self.options else "max_tokens"] = int(max_tokens)
         request |= {"seed": int(np.random.default_rng(seed).integers(2**31))} if temperature else {}
         return {name: value for name, value in (request | self.options).items() if value is not None}
@@ -138,8 +152,98 @@ class _Remote(Teacher):
             "the teacher's examples": digest(self.turns) if self.turns else None,
         }
 
+# %% ../../nbs/api/engine/servers.ipynb #6a2dfc7c
+def _scores(teacher: _Remote, requests: list[dict[str, Any]], trying: bool = False) -> list[Any]:
+    "The body of the reply to each request. While `trying`, one that the server does not understand gives `None`."
+    line, bodies = teacher.line, dict[int, Any]()
+
+    async def job(index: int) -> Any:
+        status, body = await line.post({"model": teacher.name, **requests[index]}, "/completions")
+        if status == 200 and isinstance(body, dict) and not body.get("error"):
+            line.usage = total_usage([line.usage, read_usage(body.get("usage") or {}, teacher.prices)])
+            return body
+        if not trying or status in (None, 401, 402, 403, 429, 502, 503, 504):
+            raise line.failure(status, body)
+        line.objection = f" (HTTP {status}: {quoted(body, line.secrets)})"
+        return None
+
+    concurrently(job, len(requests), teacher.at_once, bodies.__setitem__)
+    return [bodies[index] for index in range(len(requests))]
+
+
+def _dialect(teacher: _Remote, chat: Chat) -> Dialect:
+    line = teacher.line
+    if line.dialect is None:
+        found = find_dialect(chat, lambda request: _scores(teacher, [request], trying=True)[0])
+        if isinstance(found, str):
+            raise OdistillError(
+                f"The server at {line.address} {found}{line.objection * found.startswith('cannot')}, so {teacher.name} "
+                "cannot grade a student there. Use off_policy, where only text moves. Or see that tokenizer is this "
+                "model's own, and serve it with vLLM or another server that has prompt_logprobs or echo."
+            )
+        line.dialect = found
+    return line.dialect
+
+
+def _read(teacher: _Remote, chat: Chat, transcripts: Sequence[Transcript]) -> list[Tensor]:
+    dialect, prompts = _dialect(teacher, chat), [each.teacher_prompt or each.prompt for each in transcripts]
+    sent = [dialect.sendable(chat, prompt, each.answer) for prompt, each in zip(prompts, transcripts, strict=True)]
+    found, rows = (
+        [torch.full([len(each.answer)], math.nan) for each in transcripts],
+        [row for row, ids in enumerate(sent) if ids],
+    )
+    bodies = _scores(teacher, [dialect.request(chat, prompts[row] + sent[row]) for row in rows])
+    for row, body in zip(rows, bodies, strict=True):
+        try:
+            marks = dialect.read(chat, prompts[row] + sent[row], len(sent[row]), body)
+            found[row][: len(marks)] = torch.tensor([float(mark.logp) for mark in marks])
+        except Unscored as error:
+            if not (dialect.text and isinstance(error, CutDifferently)):
+                raise OdistillError(
+                    f"The server at {teacher.line.address} did not give one score for each token of an answer. See "
+                    "that it still serves the same model, and that its context holds the prompt and the answer."
+                ) from None
+    if any(scores.isnan().any() for scores in found):
+        warn(
+            f"The server at {teacher.line.address} takes text and not tokens. Where the student cuts a text in an "
+            "unusual way, the rest of that answer gets no grade. A server that takes tokens, such as vLLM, grades all."
+        )
+    return found
+
+# %% ../../nbs/api/engine/servers.ipynb #449425ea
+class _Grading(_Remote):
+    @property
+    def reads(self) -> bool:  # type: ignore[override]
+        return self.chat is not None
+
+    def cannot_read(self, student: Outline, estimator: str) -> str | None:
+        if self.chat is None or not same_vocabulary(cast(Reader, self), student):
+            return (
+                f"{self.name} and {student.name} have different vocabularies, and a server gives too little for "
+                "estimator='words'. Choose a student with the teacher's tokenizer, or use off_policy."
+            )
+        if estimator != "sampled":
+            return "A served teacher scores only the tokens that were written. Set estimator='sampled'."
+        return None
+
+    def rehearse(self) -> None:
+        if self.chat is not None:
+            _dialect(self, self.chat)
+
+    def meet(self, student: Outline, estimator: str | None = None) -> tuple[Teacher, Model]:
+        model = student.load()
+        if estimator is None or self.chat is None:
+            return self, model
+        teacher = replace(self, chat=replace(self.chat, today=student.chat.today))
+        return teacher, replace(model, chat=agreeing(student_chat(cast(Reader, teacher), model), self.chat))
+
+    def read(self, transcripts: Sequence[Transcript], micro_batch_size: int | None = None) -> Targets:
+        assert self.chat is not None
+        with phase("teacher"):
+            return Targets(_read(self, self.chat, transcripts), lambda logp: logp)
+
 # %% ../../nbs/api/engine/servers.ipynb #3fb7c350
-class Served(_Remote):
+class Served(_Grading):
     "A model behind a server. Get one from `connect`."
 
     def __repr__(self) -> str:
@@ -158,7 +262,8 @@ class Served(_Remote):
 
     def with_note(self, text: Note = None, *, examples: Prompts | None = None) -> "Served":
         "The same model, reading `text` and `examples` with every prompt, in place of any earlier note."
-        return replace(self, note=checked_note(text), turns=example_turns(examples))
+        note, turns = checked_note(text), example_turns(examples)
+        return replace(self, note=note, turns=turns, chat=self.chat and replace(self.chat, note=note, turns=turns))
 
     def without_note(self) -> Teacher:
         return self.with_note()
@@ -194,8 +299,6 @@ def _refuse_arguments(model: Any, key: Any, concurrency: Any, prices: Any, optio
         or int(concurrency) < 1,
         f"prices is {prices!r:.80}. Give {' and '.join(kinds)}, for a million tokens each.": not priced,
         f"{ours} cannot be set: each request gets one whole reply to its own messages. Leave it out.": ours,
-        "A served teacher only writes, so it needs no tokenizer. Leave it out, and use off_policy.": "tokenizer"
-        in options,
     }
     for message, found in mistakes.items():
         if found:
@@ -224,12 +327,25 @@ def _open(url: Any, key: str, options: dict[str, Any]) -> _Line:
     return _Line(client, address, [key, *(str(value) for value in (headers | query).values() if len(str(value)) > 7)])
 
 # %% ../../nbs/api/engine/servers.ipynb #3f12a044
+def _chat(tokenizer: Any, options: Mapping[str, Any]) -> Chat:
+    if isinstance(tokenizer, str | os.PathLike):
+        with opening(name := os.fspath(tokenizer)):
+            bare = os.path.isdir(folder := os.path.expanduser(name)) and "config.json" not in os.listdir(folder)
+            chat = Chat.of(open_tokenizer(folder)) if bare else open_chat(Source(name))
+    elif hasattr(tokenizer, "apply_chat_template"):
+        chat = Chat.of(tokenizer)
+    else:
+        raise OdistillError(f"tokenizer is {tokenizer!r:.60}. Give a hub name, a folder or a transformers tokenizer.")
+    return replace(chat.with_note(), options=dict(options.get("chat_template_kwargs") or {}))
+
+
 def connect(
     model: str,  # Its name on the server
     *,
     url: str,  # Such as "http://localhost:8080/v1"
     api_key: str | None = None,  # By default the variable OPENAI_API_KEY, if it is set
     concurrency: int = 8,  # Requests in flight
+    tokenizer: Any = None,  # For `on_policy`: the model's hub name, its folder, or its tokenizer
     prices: Mapping[str, float] | None = None,  # Of a million tokens: "teacher_input" and "teacher_output"
     **request_options: Any,  # Such as `top_p`; also the SDK's `timeout`, `max_retries` and `extra_headers`
 ) -> Served:
@@ -238,4 +354,5 @@ def connect(
     options = request_options | (request_options.get("extra_body") or {})
     options.pop("extra_body", None)
     _refuse_arguments(model, key, concurrency, prices or {}, options)
-    return Served(model, _open(url, key, options), int(concurrency), options, dict(prices or {}))
+    line, chat = _open(url, key, options), None if tokenizer is None else _chat(tokenizer, options)
+    return Served(model, line, int(concurrency), options, dict(prices or {}), chat=chat)

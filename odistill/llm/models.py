@@ -143,7 +143,7 @@ def _wrap(network: Any, tokenizer: Any) -> Model:
     if not hasattr(network, "generate") or network.config.is_encoder_decoder:
         raise OdistillError(
             f"A {type(network).__name__} is not a causal language model. Give a Model, a hub name or a folder. "
-            "Only off_policy takes a function or a server as its teacher."
+            "A function can teach only off_policy, and a server only off_policy and on_policy."
         )
     if tokenizer is None:
         raise OdistillError("A transformers model needs its tokenizer. Use odistill.load(model, tokenizer).")

@@ -148,10 +148,10 @@ class Template(_Renderer):
     def _before(self) -> str:
         return self.after_question(assistant_turn(_SAID)).partition(_SAID)[0]
 
-    def turn(self, answer: str, reasoning: str | None = None) -> str:
+    def turn(self, answer: str, reasoning: str | None = None, trim: bool = True) -> str:
         "What the model writes after the prompt to give this answer, up to its last character."
         frame, shown = self.frame, self.after_question(assistant_turn(answer))
-        if shown.startswith(self._before) and shown.endswith(frame.tail) and shown:
+        if trim and shown.startswith(self._before) and shown.endswith(frame.tail) and shown:
             answer = shown[len(self._before) : len(shown) - len(frame.tail)]  # many templates trim it
         return (
             frame.fence[0] + reasoning + frame.fence[1] + answer if reasoning and not frame.off else frame.head + answer

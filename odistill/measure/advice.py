@@ -6,14 +6,14 @@
 __all__ = ['advice']
 
 # %% ../../nbs/api/measure/advice.ipynb #7d47d90c
-from ..data.examples import duplicate_key
+from ..data.examples import Example, duplicate_key
 from ..llm.outlines import Outline
 from ..llm.pairs import same_vocabulary
 from ..train.plan import Plan
 from ..train.rules import HELLO, Findings, thinks, which_rows
 
 # %% ../../nbs/api/measure/advice.ipynb #8f2d6c6f
-def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool) -> Findings:
+def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool, words: bool) -> Findings:
     shared = teacher is not None and same_vocabulary(teacher, student)
     if not student.chat.template:
         takes = "the teacher's" if teacher and shared and teacher.chat.template else "a plain User/Assistant format"
@@ -32,7 +32,9 @@ def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool) -> 
             "answers, load both with chat_options={'enable_thinking': False}."
         )  # fmt: skip
     if not (shared or teacher_reads):
-        yield "note", "The vocabularies differ. That is fine here, but on_policy could not follow with this teacher."
+        yield "note", "The vocabularies differ. That is fine here; to follow with on_policy, set estimator='words'."
+    if words:
+        yield "note", "Answers are compared word by word, which is noisier than over a shared vocabulary."
     if shared:
         yield "note", f"Both models use the same vocabulary of {student.chat.vocab_size:,} tokens."
     networks = [model.model.network if model.model else model.name for model in (teacher, student)]
@@ -44,10 +46,14 @@ def _formats(teacher: Outline | None, student: Outline, teacher_reads: bool) -> 
 _HANDFUL = 30  # prompts
 
 
+def _unspaced(row: Example) -> bool:
+    return len(row.prompt.encode()) > 2 * len(row.prompt) > 16 * (row.prompt.count(" ") + 1)
+
+
 def advice(plan: Plan) -> Findings:
     "What is worth a look before a run."
     settings, examples, student = plan.given, plan.examples, plan.student
-    yield from _formats(plan.teacher, student, plan.method.teacher_reads)
+    yield from _formats(plan.teacher, student, plan.method.teacher_reads, settings.estimator == "words")
     if 0 < settings.beta < 0.1:
         yield "warning", (
             f"beta={settings.beta:g} looks like the KL penalty of reinforcement learning. Here beta picks the "
@@ -69,6 +75,11 @@ def advice(plan: Plan) -> Findings:
             f"student may learn those and little else. {more}, or take fewer steps."
         )  # fmt: skip
     texts = () if settings.documents else (text for row in examples for text in (row.prompt, row.answer or ""))
+    if settings.estimator == "words" and sum(map(_unspaced, examples)) > len(examples) / 2:
+        yield "warning", (
+            "Most prompts are in a script with few spaces. estimator='words' would give one mark to a whole sentence "
+            "of such text, and often none to an answer that is cut off. Prefer a shared vocabulary, or off_policy."
+        )  # fmt: skip
     if spelled := next(filter(None, map(student.chat.form.controls.search, texts)), None):
         yield "note", f"Some rows spell a control token, such as {spelled[0]}. It is read as ordinary text."
     if plan.method.writer == "you":

@@ -103,6 +103,8 @@ def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: C
     report._add(advice(plan))
     report.plan = plan
     with report._catching():
+        if plan.taught_by and plan.method.teacher_reads and report.ok:
+            plan.taught_by.rehearse()
         if measure and report.ok:
             if not plan.examples:
                 raise OdistillError("probe=True tries your prompts, and there are none. Give some.")

@@ -171,7 +171,7 @@ def _writers(models: Mapping[str, Candidate], by_divergence: bool) -> dict[str, 
         ):
             raise OdistillError(f"{name!r} is a {type(source).__name__}. Pass the result of load, a name or a folder.")
         writers[name] = as_teacher(source, name)  # a mistyped name fails here, before the others have taken their time
-        if by_divergence and not writers[name].reads:
+        if by_divergence and not writers[name].outline:
             kind = writers[name].kind.split(" ", 1)[1].replace("teacher", "model")
             raise OdistillError(f"The {kind} {name!r} has no divergence. Add reference answers, or pass score.")
         writers[name].greet()

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, Unpack
 
 from ..data.examples import Prompts
 from ..data.scores import Score
-from ..engine.teachers import TeacherLike
+from ..engine.teachers import Teacher, TeacherLike
 from ..llm.models import ModelLike
 from ..methods import METHODS
 from ..settings import Common, Settings, explain, make_settings
@@ -46,21 +46,22 @@ def _run(method: str, prompts: Prompts, arguments: dict[str, Any]) -> Run:
 def on_policy(
     prompts: Prompts,
     *,
-    teacher: ModelLike,
+    teacher: ModelLike | Teacher,
     student: ModelLike,
     beta: float = Settings.beta,
     max_practice_tokens: int = Settings.max_practice_tokens,
     temperature: float = Settings.temperature,
     samples_per_prompt: int = Settings.samples_per_prompt,
     student_share: float = Settings.student_share,
-    estimator: Literal["exact", "sampled"] = Settings.estimator,
+    estimator: Literal["exact", "sampled", "words"] = Settings.estimator,
     loss: Callable[..., Any] | None = None,
     **common: Unpack[Common],
 ) -> Run:
     """Train the student on its own answers, with the teacher grading every token.
 
     - `prompts`: A list, a file, a table or a hub data set. Answers in them are never targets.
-    - `teacher`: A hub name, a folder or a `Model`, with the student's vocabulary.
+    - `teacher`: A hub name, a folder or a `Model`. One with another vocabulary needs `estimator="words"`, and a
+      server from `connect` needs its `tokenizer` and `estimator="sampled"`.
     """
     return _run("on_policy", prompts, locals())
 

@@ -14,6 +14,7 @@ from ..engine.comparing import Chunk, compare
 from ..engine.reading import Transcript, read
 from ..engine.sampling import sample
 from ..llm.models import Model
+from ..llm.pairs import same_vocabulary
 from ..llm.threads import turn_with
 from .plan import Plan
 
@@ -39,7 +40,7 @@ def wanted_chance(plan: Plan, teacher: Model, student: Model) -> float:
 # %% ../../nbs/api/train/cold_start.ipynb #4cd9e6d4
 def cold_start(plan: Plan, teacher: Model | None, student: Model) -> str | None:
     "What to tell the user, if this student is too far from this teacher for the plan's divergence."
-    if not (teacher and plan.method.teacher_reads and plan.given.beta > 0):
+    if not (teacher and plan.method.teacher_reads and plan.given.beta > 0 and same_vocabulary(teacher, student)):
         return None
     if not (chance := wanted_chance(plan, teacher, student)) < 0.01:
         return None

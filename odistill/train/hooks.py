@@ -120,6 +120,7 @@ class Watcher(Hook):
         settings, trace = self.plan.settings, None
         if self.teacher is not None:
             options = {"beta": settings.beta, "seed": settings.seed, "max_practice_tokens": settings.max_tokens}
+            options |= {"estimator": settings.estimator}
             graded = grade(example, entry.get("answer"), teacher=self.teacher, student=self.student, **options)
             entry["answer"], trace = graded.token_ids, graded.to_dict()
         [written] = reply(self.student, [example], settings.max_tokens)

@@ -44,7 +44,10 @@ def kept_settings(plan: Plan, *kinds: str) -> dict[str, Any]:
 
 def teacher_inputs(plan: Plan, teacher: Teacher) -> dict[str, Any]:
     "Those of a run's inputs that say who the teacher is."
-    return _row_notes(plan, "teacher", teacher.note) | teacher.identity()
+    found = _row_notes(plan, "teacher", teacher.note) | teacher.identity()
+    if plan.method.teacher_reads and teacher.chat and not teacher.outline:  # a server's prompts are rendered here
+        found["the teacher's chat template"] = digest([teacher.chat.jinja, sorted(teacher.chat.stop_ids)])
+    return found
 
 
 def run_inputs(plan: Plan, teacher: Teacher | None, student: Model) -> dict[str, Any]:

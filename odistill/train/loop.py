@@ -90,7 +90,8 @@ def make_trainer(
     "The trainer of a plan's method. `answers` is for a teacher that writes beforehand."
     teacher = teacher if plan.method.teacher_reads else None
     write = make_writer(plan, teacher, answers, team)
-    return Trainer(Learner(student, plan.settings, plan.rows, team), write, teacher, make_objective(plan.settings))
+    learner = Learner(student, plan.settings, plan.rows, team)
+    return Trainer(learner, write, teacher, make_objective(plan.settings, student))
 
 # %% ../../nbs/api/train/loop.ipynb #87040742
 def loop(trainer: Trainer, validate: Callable[[], Record | None] = lambda: None, hooks: Sequence[Hook] = ()) -> None:

@@ -13,7 +13,10 @@ from typing import Any
 from torch import Tensor
 
 from ..engine.comparing import Chunk, Objective
+from ..engine.spelling import Spelling
+from ..engine.words import word_loss
 from ..errors import OdistillError
+from ..llm.models import Model
 from ..losses import divergence, sampled_divergence, token_logp
 from ..methods import METHODS
 from ..settings import Settings
@@ -39,14 +42,22 @@ def _yours(loss: Callable[..., Any]) -> Objective:
     return objective
 
 # %% ../../nbs/api/train/objectives.ipynb #06c4cb62
-def make_objective(settings: Settings) -> Objective:
-    "The loss of each token in a chunk."
+def make_objective(settings: Settings, student: Model | None = None) -> Objective:
+    "The loss of each token in a chunk. The estimator `words` needs to know the `student`."
+    spelling = Spelling(student.chat) if student and settings.estimator == "words" else None
 
     def exact(chunk: Chunk) -> Tensor:
         return divergence(teacher=chunk.teacher, student=chunk.student, beta=settings.beta)
 
     def sampled(chunk: Chunk) -> Tensor:
+        if chunk.teacher.ndim == 1:  # from a server, and NaN where it could give no score
+            scored, teacher = ~chunk.teacher.isnan(), chunk.teacher.nan_to_num()
+            return scored * sampled_divergence(teacher=teacher, student=chunk.student, tokens=chunk.tokens)
         return sampled_divergence(teacher=chunk.teacher, student=chunk.student, tokens=chunk.tokens)
+
+    def words(chunk: Chunk) -> Tensor:
+        assert spelling is not None
+        return word_loss(chunk.teacher, chunk.student, chunk.tokens, spelling)
 
     def surprise(chunk: Chunk) -> Tensor:
         return -chunk.weights * token_logp(chunk.student, chunk.tokens)
@@ -54,7 +65,8 @@ def make_objective(settings: Settings) -> Objective:
     def weighted_surprise(chunk: Chunk) -> Tensor:
         return -chunk.weights * token_logp(chunk.student / settings.temperature, chunk.tokens)
 
-    chosen = _yours(settings.loss) if settings.loss else {"exact": exact, "sampled": sampled}[settings.estimator]
+    estimators = {"exact": exact, "sampled": sampled, "words": words}
+    chosen = _yours(settings.loss) if settings.loss else estimators[settings.estimator]
     losses = {"divergence": chosen, "cross-entropy": surprise, "policy gradient": weighted_surprise}
     return losses[METHODS[settings.method].loss]
 
@@ -63,4 +75,4 @@ def rounding_floor(settings: Settings) -> float:
     "The mean token loss at or below which there is nothing to learn."
     if settings.loss or not METHODS[settings.method].teacher_reads:
         return 0.0
-    return 1e-4 if settings.estimator == "sampled" else 2e-6 * (settings.beta * (1 - settings.beta) or 1)
+    return 1e-4 if settings.estimator != "exact" else 2e-6 * (settings.beta * (1 - settings.beta) or 1)

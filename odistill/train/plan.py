@@ -13,16 +13,18 @@ from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from statistics import fmean
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from ..data.examples import Example, Prompts
 from ..data.scores import Scorer, scorer
 from ..engine.reading import Transcript
+from ..engine.servers import Served
 from ..engine.teachers import Teacher, as_teacher
 from ..errors import OdistillError
 from ..llm.adapters import adapter_size
 from ..llm.networks import skeleton
 from ..llm.outlines import Outline, describe
+from ..llm.pairs import Reader
 from ..methods import METHODS, Method
 from ..settings import Settings
 from .inputs import earlier_run, read_inputs
@@ -55,7 +57,7 @@ class Lengths(NamedTuple):
     given: float  # the answer or document in the data
 
 
-def _lengths(examples: Sequence[Any], teacher: Outline | None, student: Outline) -> Lengths:
+def _lengths(examples: Sequence[Any], teacher: Reader | None, student: Outline) -> Lengths:
     if not examples:
         return Lengths(64, 64, 0, 64, 64)
     chat, rows = student.chat, examples[:: math.ceil(len(examples) / 200)]
@@ -86,6 +88,12 @@ class _Request:
     def teacher(self) -> Outline | None:
         "The teacher's outline, if there is a teacher and it is a model."
         return self.taught_by.outline if self.taught_by else None
+
+    @property
+    def reader(self) -> Reader | None:
+        "The teacher, if the run uses its chat format: a model, or a server that grades."
+        grades = self.taught_by and self.taught_by.chat and self.method.teacher_reads
+        return self.teacher or (cast(Reader, self.taught_by) if grades else None)
 
     @cached_property
     def _sides(self) -> list[Sequence[Any]]:
@@ -150,7 +158,7 @@ class Plan(_Request):
 
     @cached_property
     def lengths(self) -> Lengths:
-        return _lengths(self.examples, self.teacher, self.student)
+        return _lengths(self.examples, self.reader, self.student)
 
     @property
     def answer_range(self) -> Range:
@@ -169,7 +177,9 @@ def teacher_for(method: Method, source: Any) -> Teacher | None:
         raise OdistillError(f"{method.name} needs a teacher. Give a hub name, a folder or the result of load.")
     teacher = as_teacher(source)
     if method.teacher_reads and not teacher.reads:
-        raise OdistillError(f"{teacher.kind} cannot grade tokens. Give {method.name} a model, or use off_policy.")
+        served = isinstance(teacher, Served)
+        lacking, fix = (" without its tokenizer", "Give connect one") if served else ("", f"Give {method.name} a model")
+        raise OdistillError(f"{teacher.kind} cannot grade tokens{lacking}. {fix}, or use off_policy.")
     return teacher
 
 

@@ -60,6 +60,9 @@ def _teacher_flags(plan: Plan, run: Run) -> dict[str, Any]:
         flags = {"teacher": teacher.name, "teacher_url": teacher.line.address, "teacher_concurrency": teacher.at_once}
         more = {"teacher_options": teacher.options, "teacher_prices": dict(teacher.prices)}
         flags |= {name: value for name, value in more.items() if value}
+        if teacher.chat and plan.method.teacher_reads:
+            name = teacher.chat.tokenizer.name_or_path or None
+            flags["teacher_tokenizer"] = str(Path(name).absolute()) if name and Path(name).is_dir() else name
         secret = re.search(r'(?i)(key|secret|password|auth\w*|[^_]token|_token)":', object_text(teacher.options))
         return flags | ({"teacher_options": None} if secret else {})
     return _model_flags("teacher", plan.teacher, run) if plan.teacher else {}

@@ -21,7 +21,7 @@ from ..llm.models import Model
 from ..llm.networks import never_trained
 from ..llm.notes import note_for
 from ..llm.outlines import Outline
-from ..llm.pairs import cannot_grade, student_chat
+from ..llm.pairs import Reader, same_vocabulary, student_chat
 from ..llm.sources import fast_dtype
 from ..settings import TOY_PARAMETERS
 from .cost import capacity, held_memory
@@ -47,7 +47,7 @@ def thinks(chat: Chat) -> bool:
     return chat.form.frame.native and not chat.form.frame.off
 
 
-def _stops(teacher: Outline, student: Outline) -> Findings:
+def _stops(teacher: Reader, student: Outline) -> Findings:
     ends = [(model.chat.end_id, model.chat.tokenizer.eos_token_id) for model in (teacher, student)]
     if differing := [pair for pair in zip(*ends, strict=True) if pair[0] != pair[1] and None not in pair]:
         theirs, own = teacher.chat.tokenizer.convert_ids_to_tokens(list(differing[0]))
@@ -59,13 +59,12 @@ def _stops(teacher: Outline, student: Outline) -> Findings:
 
 def _pair(plan: Plan) -> Findings:
     teacher, student = plan.teacher, plan.student
-    if teacher is None:
-        return
-    if plan.method.teacher_reads and (reason := cannot_grade(teacher, student)):
-        yield "problem", reason
-    elif plan.method.teacher_reads:
-        yield from _stops(teacher, student)
-    if _size(teacher) < 0.9 * _size(student):
+    if plan.taught_by and plan.reader and plan.method.teacher_reads:
+        if reason := plan.taught_by.cannot_read(student, plan.given.estimator):
+            yield "problem", reason
+        elif same_vocabulary(plan.reader, student):
+            yield from _stops(plan.reader, student)
+    if teacher and _size(teacher) < 0.9 * _size(student):
         yield "warning", (
             f"The teacher is smaller than its student ({_size(teacher):,} parameters against {_size(student):,}). "
             "See that they are not swapped, and that it is really the better one on your prompts."
@@ -74,7 +73,7 @@ def _pair(plan: Plan) -> Findings:
 # %% ../../nbs/api/train/rules.ipynb #3eda60c3
 def reasoning_findings(plan: Plan, which: str) -> Findings:
     "What will become of the reasoning in `which` answers, if that may come as a surprise."
-    frame = student_chat(plan.teacher, plan.student).form.frame
+    frame = student_chat(plan.reader, plan.student).form.frame
     if plan.given.keep_reasoning and frame.off:
         yield "warning", (
             f"{which} come with reasoning, which is left out, since the student's thinking is switched off. To learn "
@@ -88,13 +87,13 @@ def reasoning_findings(plan: Plan, which: str) -> Findings:
 
 
 def _switches(plan: Plan) -> Findings:
-    for model in filter(None, [plan.teacher, plan.student]):
+    for model in filter(None, [plan.reader, plan.student]):
         if model.chat.options.get("enable_thinking") is False and thinks(model.chat):
             yield "warning", (
                 f"The template of {model.name} does not read enable_thinking, so that model still thinks. "
                 "off_policy and finetune can leave reasoning out, with keep_reasoning=False."
             )  # fmt: skip
-    if plan.teacher and plan.method.teacher_reads and plan.teacher.chat.form.frame.off and thinks(plan.student.chat):
+    if plan.reader and plan.method.teacher_reads and plan.reader.chat.form.frame.off and thinks(plan.student.chat):
         yield "warning", (
             "The student thinks before it answers, and the teacher, whose thinking is switched off, would grade "
             "those thoughts as answers. Give both the same chat_options."
@@ -102,7 +101,7 @@ def _switches(plan: Plan) -> Findings:
 
 # %% ../../nbs/api/train/rules.ipynb #6cb57c1f
 def _thinking(plan: Plan) -> Findings:
-    teacher, rows = plan.teacher, [] if plan.given.documents else plan.examples
+    teacher, rows = plan.reader, [] if plan.given.documents else plan.examples
     if plan.method.writer == "you" and (count := sum(bool(row.reasoning) for row in rows)):
         yield from reasoning_findings(plan, f"{count:,} of the answers")
     if teacher is None:
@@ -150,7 +149,7 @@ def which_rows(indices: Sequence[int], rows: Sequence[Any]) -> str:
 
 
 def _rows(plan: Plan) -> Findings:
-    tuning, student = plan.method.writer == "you", replace(plan.student, chat=student_chat(plan.teacher, plan.student))
+    tuning, student = plan.method.writer == "you", replace(plan.student, chat=student_chat(plan.reader, plan.student))
     for kind, rows in () if plan.given.documents else (("prompts", plan.examples), ("validation prompts", plan.held)):
         for model in filter(None, [student, plan.teacher]):
             if found := _too_long(rows, model):
@@ -234,7 +233,7 @@ def essentials(plan: Plan) -> Findings:
     for find in (_pair, _switches, _thinking, _rows, _precision, _fits):
         yield from find(plan)
     if student := plan.student.model:
-        yield from weight_findings(plan, replace(student, chat=student_chat(plan.teacher, plan.student)))
+        yield from weight_findings(plan, replace(student, chat=student_chat(plan.reader, plan.student)))
 
 
 def heed(findings: Findings) -> None:

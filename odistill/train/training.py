@@ -44,7 +44,7 @@ def load_models(plan: Plan, today: datetime | None = None) -> tuple[Teacher | No
     student = plan.student.on(today)
     if plan.taught_by is None:
         return None, student.load()
-    teacher, model = plan.taught_by.meet(student)
+    teacher, model = plan.taught_by.meet(student, plan.given.estimator if plan.method.teacher_reads else None)
     teacher.expect(plan.examples)
     return teacher, model
 
@@ -145,9 +145,11 @@ def _last_word(plan: Plan, run: Run) -> None:
 def train(plan: Plan) -> Run:
     "Carry out a plan, or go on with it, or return the finished run that its folder holds."
     settings, out, team = plan.settings, out_folder(plan.settings), Team()
-    if settings.overwrite or not (earlier_run(settings) or {}).get("finished"):
+    if to_do := settings.overwrite or not (earlier_run(settings) or {}).get("finished"):
         start_run(out, settings.resume)
     team.first(lambda: require(plan))
+    if plan.taught_by and plan.method.teacher_reads and to_do:
+        team.first(plan.taught_by.rehearse)
     teacher, student = load_models(plan, datetime.fromisoformat(team.first(lambda: plan.started["on"])))
     if plan.student.model is None:
         team.first(lambda: heed(weight_findings(plan, student)))

@@ -34,7 +34,9 @@ def _sampled(plan: Plan, student: Model, teacher: Teacher | None, slots: list[Sl
     written = []
     for (item, _), answer in zip(slots, answers, strict=True):
         prompt, teacher_prompt = render(student.chat, item), render((teacher and teacher.chat) or student.chat, item)
-        room = min(student.room(prompt), grader.room(teacher_prompt) if grader is not student else len(answer.ids))
+        room = student.room(prompt)
+        if grader is not student and plan.settings.estimator != "words":  # which counts the teacher's own tokens
+            room = min(room, grader.room(teacher_prompt))
         written.append(
             Transcript(prompt, answer.ids[:room], answer.truncated or len(answer.ids) > room, teacher_prompt)
         )

@@ -28,7 +28,10 @@ from odistill.views.tokens import (
     shown_nats,
     spans,
     spelled,
+    unit,
+    value_at,
 )
+from .words import mark, signed_tint, words_html, words_table
 
 # %% ../../nbs/api/views/trace.ipynb #3ec8c82d
 def _tint(depth: float) -> str:
@@ -42,6 +45,8 @@ def _token_html(token: str) -> str:
 
 
 def _answer_html(trace: Trace) -> str:
+    if trace.words:
+        return words_html(trace, trace.words)
     parts = []
     for span in spans(trace):
         gap, token = leading_gap(trace.tokens[span[-1]].translate(CONTROLS))
@@ -52,6 +57,16 @@ def _answer_html(trace: Trace) -> str:
     return f'<div class="od-answer od-text" dir="auto" style="white-space:pre-wrap">{"".join(parts)}{cut}</div>'
 
 # %% ../../nbs/api/views/trace.ipynb #c7f37eb4
+def _key_html(trace: Trace, when: str) -> str:
+    title = f"Divergence in nats ({measure_name(trace.beta)}{when})"
+    stops = [(f"{n}{'+' * (n == FULL)}", _tint(n / FULL)) for n in range(FULL + 1)]
+    if trace.words:
+        title = f"Each word: the student's tokens, the teacher's, and its advantage in nats{when}"
+        stops = [(f"{n:+}" if n else "0", signed_tint(n)) for n in (-FULL, -2, 0, 2, FULL)]
+    swatches = "".join(f'<span style="{tint}">&ensp;{name}&ensp;</span>' for name, tint in stops)
+    return f'<p class="od-key od-note">{title} {swatches}</p>'
+
+
 def _bar_html(role: str, chance: float) -> Cell:
     side, colour = ("right", COLOURS["blue"]) if role == "teacher" else ("left", COLOURS["orange"])
     looks = f"display:inline-block;height:12px;width:{chance * 70:.1f}%;background-color:{colour}"
@@ -73,9 +88,9 @@ def _panel_html(trace: Trace, at: int) -> str:
     header = [Cell("Teacher", left), Cell("would write", centred), Cell("Student", right)]
     table = html_table(header, rows, 'style="width:100%"')
     return (
-        f'<div class="od-panel"><div class="od-heading"><span class="od-where">Token {at + 1}: '
+        f'<div class="od-panel"><div class="od-heading"><span class="od-where">{unit(trace)} {at + 1}: '
         f"<b><bdi>{escape(spelled(trace.choices[at][0].text))}</bdi></b></span> "
-        f'<span class="od-value od-number">{shown_nats(trace)[at]:.2f} nats</span></div>{table}</div>'
+        f'<span class="od-value od-number">{value_at(trace, at)}</span></div>{table}</div>'
     )
 
 
@@ -86,6 +101,7 @@ def _frame_data(label: str, trace: Trace) -> dict[str, Any]:
         "advantage": [round(nats, 5) for nats in trace.advantage],
         "reward": trace.reward,
         "note": trace.note,
+        "marks": trace.words and [mark(trace, at) for at in range(len(trace.words))],
         "rows": [
             [[text, round(t, 6), round(s, 6), int(w)] for text, t, s, w in choice_rows(row)] for row in trace.choices
         ],
@@ -111,15 +127,12 @@ def trace_parts(
         f'<span class="od-text od-{name}" dir="auto">{escape(text)}</span></div>'
         for title, name, text in lines
     )
-    swatches = "".join(
-        f'<span style="{_tint(n / FULL)}">&ensp;{n}{"+" * (n == FULL)}&ensp;</span>' for n in range(FULL + 1)
-    )
-    author, when = "Student" if first.sampled else "Answer", escape(label and f", {label}")
+    author = "Student" if first.sampled else "Answer"
     body += f'<div class="od-line"><b class="od-label">{author} </b>{_answer_html(trace)}</div>'
-    body += f'<p class="od-key od-note">Divergence in nats ({measure_name(trace.beta)}{when}) {swatches}</p>'
+    body += _key_html(trace, escape(label and f", {label}"))
     if len(frames) > 1:
         peaks = (f"{escape(name)} {shown_nats(frame)[worst]:.2f}" for name, frame in frames.items())
-        body += f'<p class="od-still od-note">Nats at token {worst + 1}: {" → ".join(peaks)}</p>'
+        body += f'<p class="od-still od-note">Nats at {unit(trace).lower()} {worst + 1}: {" → ".join(peaks)}</p>'
     body += _panel_html(trace, worst)
     body += f'<p class="od-note od-models">Teacher: {escape(trace.teacher)} · Student: {escape(trace.student)}</p>'
     data = {
@@ -130,7 +143,7 @@ def trace_parts(
         "worst": worst,
         "start": list(frames).index(label),
         "full": FULL,
-        "signal": signal,
+        "signal": "advantage" if trace.words else signal,
         "writes": writes and list(writes),
     }
     return body, data
@@ -160,12 +173,14 @@ def trace_page(trace: Trace, path: str | Path | None = None) -> str:
 # %% ../../nbs/api/views/trace.ipynb #0c16c08e
 def trace_text(trace: Trace) -> str:
     "The answer, then its five largest divergences and what the teacher would have written there."
-    mean = sum(shown_nats(trace)) / len(trace.tokens)
+    mean, count = sum(shown_nats(trace)) / len(trace.tokens), f"{len(trace.tokens)} {unit(trace).lower()}s"
     lines = [
         trace.answer.translate(CONTROLS) + " … (cut off)" * trace.truncated,
         "",
-        f"{len(trace.tokens)} tokens, mean divergence {mean:.2f} nats ({measure_name(trace.beta)}). The largest:",
+        f"{count}, mean divergence {mean:.2f} nats ({measure_name(trace.beta)}). The largest:",
     ]
+    if trace.words:
+        return printable("\n".join(lines + words_table(trace, trace.words)))
     tops, rows = trace.teacher_top, [["token", "nats", "written", "the teacher's choices"]]
     for at in sorted(range(len(trace.tokens)), key=lambda at: -trace.divergence[at])[:5]:
         offers = ", ".join(f"{text!r} {percent(chance)}" for text, chance in tops[at][:3])

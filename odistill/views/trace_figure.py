@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.textpath import TextToPath
 
-from ..engine.traces import Trace
+from ..engine.traces import Trace, Word
 from .charts import COLOURS
 from .figures import panels
 from odistill.views.tokens import (
@@ -31,10 +31,12 @@ from odistill.views.tokens import (
     measure_name,
     percent,
     shade,
-    shown_nats,
     spans,
     spelled,
+    unit,
+    value_at,
 )
+from .words import mark, pieces
 
 # %% ../../nbs/api/views/trace_figure.ipynb #b1de5357
 _WIDTH, _MARGIN, _HEAT, _INK, _MUTED = 576, 20, "#f47b2f", "#1c2026", "#5d6672"
@@ -85,8 +87,10 @@ def _draw_answer(axes: Axes, trace: Trace, marked: int, y: float) -> float:
 def _draw_choices(axes: Axes, trace: Trace, at: int, y: float) -> float:
     rows, middle = choice_rows(trace.choices[at]), _WIDTH / 2
     axes.add_patch(Rectangle((_MARGIN, y), _WIDTH - 2 * _MARGIN, 46 + 16 * len(rows), facecolor="#f5f6f8"))
-    _write(axes, 32, y + 15, f"Token {at + 1}: {spelled(trace.choices[at][0].text)}", 10, "bold", color=_INK)
-    _write(axes, _WIDTH - 32, y + 15, f"{shown_nats(trace)[at]:.2f} nats", 10, "bold", color=_INK, ha="right")
+    _write(
+        axes, 32, y + 15, f"{unit(trace)} {at + 1}: {spelled(trace.choices[at][0].text)[:40]}", 10, "bold", color=_INK
+    )
+    _write(axes, _WIDTH - 32, y + 15, value_at(trace, at), 10, "bold", color=_INK, ha="right")
     _write(axes, middle, y + 31, "would write", ha="center")
     for n, (label, _, _, written) in enumerate(rows):
         if written:
@@ -105,6 +109,47 @@ def _draw_choices(axes: Axes, trace: Trace, at: int, y: float) -> float:
             _write(axes, x + length + 4 * sign, y + 48 + 16 * n, percent(chances[column]), 8, ha=side)
     return y + 46 + 16 * len(rows)
 
+# %% ../../nbs/api/views/trace_figure.ipynb #055b3f10
+def _signed(nats: float) -> tuple[float, ...]:
+    return to_rgba(_HEAT if nats < 0 else "#4ba6e3", min(1, abs(nats) / FULL))
+
+
+def _draw_words(axes: Axes, trace: Trace, words: list[Word], marked: int, y: float) -> float:
+    x, room = float(_MARGIN), _WIDTH - 2 * _MARGIN
+    for at, word in enumerate(words):
+        cuts = [pieces(cut) for cut in (word.student, word.teacher)]
+        for cut in cuts:
+            while len(cut) > 1 and sum(_width(piece, 9) + 5 for piece in cut) > room - 6:
+                cut[-2:] = ["…"]
+        lengths = [sum(_width(piece, 9) + 5 for piece in cut) for cut in cuts]
+        width = max(*lengths, _width(mark(trace, at), 8)) + 5
+        x, y = (_MARGIN, y + 54) if x + width > _MARGIN + room else (x, y)
+        axes.add_patch(Rectangle((x, y - 10), width, 46, facecolor=_signed(trace.advantage[at])))
+        axes.add_patch(Rectangle((x, y + 36), width, 2 * (at == marked), facecolor=_INK))
+        for row, (cut, length, colour) in enumerate(zip(cuts, lengths, ("orange", "blue"), strict=True)):
+            left = x + (width - length) / 2
+            for piece in cut:
+                box: dict[str, Any] = {"facecolor": "white", "edgecolor": COLOURS[colour], "linewidth": 0.6}
+                axes.add_patch(Rectangle((left + 0.5, y - 7 + 16 * row), _width(piece, 9) + 4, 14, **box))
+                _write(axes, left + 2.5, y + 16 * row, piece, color=_INK)
+                left += _width(piece, 9) + 5
+        _write(axes, x + width / 2, y + 30, mark(trace, at), 8, color=_INK, ha="center")
+        x += width + 2
+    return y + 26
+
+
+def _draw_key(axes: Axes, trace: Trace, y: float) -> None:
+    title = f"Shade: divergence from the teacher in nats ({measure_name(trace.beta)})"
+    stops = [(f"{nats}{'+' * (nats == FULL)}", _signed(-nats)) for nats in range(FULL + 1)]
+    if trace.words:
+        title = "Each word: the student's tokens, the teacher's, and its advantage in nats"
+        stops = [(f"{nats:+}" if nats else "0", _signed(nats)) for nats in (-FULL, -2, 0, 2, FULL)]
+    _write(axes, _MARGIN, y + 19, title)
+    for at, (name, colour) in enumerate(stops):
+        x = _WIDTH - _MARGIN - 26 * (len(stops) - at)
+        axes.add_patch(Rectangle((x, y + 12), 26, 14, facecolor=colour))
+        _write(axes, x + 13, y + 19, name, 8, color=_INK, ha="center")
+
 # %% ../../nbs/api/views/trace_figure.ipynb #5cde087f
 def trace_figure(traces: Trace | Mapping[str, Trace]) -> Figure:
     "The token view as a figure: each trace's answer, and its choices at the first trace's worst token."
@@ -121,12 +166,10 @@ def trace_figure(traces: Trace | Mapping[str, Trace]) -> Figure:
         if label:
             y += 24
             _write(axes, _MARGIN, y, label, 10, "bold")
-        y = _draw_choices(axes, trace, first.worst, _draw_answer(axes, trace, first.worst, y + 26) + 22)
-    _write(axes, _MARGIN, y + 19, f"Shade: divergence from the teacher in nats ({measure_name(first.beta)})")
-    for nats in range(FULL + 1):
-        x = _WIDTH - _MARGIN - 26 * (FULL + 1 - nats)
-        axes.add_patch(Rectangle((x, y + 12), 26, 14, facecolor=to_rgba(_HEAT, nats / FULL)))
-        _write(axes, x + 13, y + 19, f"{nats}{'+' * (nats == FULL)}", 8, color=_INK, ha="center")
+        at, y = first.worst, y + 26
+        y = _draw_words(axes, trace, trace.words, at, y) if trace.words else _draw_answer(axes, trace, at, y)
+        y = _draw_choices(axes, trace, at, y + 22)
+    _draw_key(axes, first, y)
     axes.set(xlim=(0, _WIDTH), ylim=(y + 40, 0))
     axes.set_axis_off()
     figure.set_size_inches(_WIDTH / 72, (y + 40) / 72)

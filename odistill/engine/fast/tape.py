@@ -60,7 +60,7 @@ class _Reel:
 
     def holds(self, rows: Sequence[list[int]]) -> int:
         "How many of `rows`, from the first, are on the tape."
-        return len(commonprefix([self.ids, list(rows)]))  # type: ignore[type-var]
+        return len(commonprefix([self.ids, list(rows)]))
 
 # %% ../../../nbs/api/engine/fast/tape.ipynb #5f41c645
 class _Recalled(torch.autograd.Function):
