@@ -13,7 +13,7 @@ WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO_ENV)")
 LLAMA_ENV := .tools/llama
 export PATH := $(PATH):$(CURDIR)/$(LLAMA_ENV)/bin
 
-.PHONY: help demo lessons test test-slow test-long export docs readme bench quarto llama
+.PHONY: help demo lessons test test-slow test-long export docs readme bench quarto llama llama-python
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -70,3 +70,9 @@ llama: $(if $(shell command -v llama-server),,$(LLAMA_ENV))
 
 $(LLAMA_ENV):
 	micromamba create --yes --quiet -p "$(CURDIR)/$@" -c conda-forge 'llama.cpp=9222=cpu*' || { rm -rf $@; exit 1; }
+
+# llama-cpp-python's server is the real one that the slow tests grade with. It pins an older llama.cpp.
+llama-python: .tools/llama-python
+
+.tools/llama-python:
+	micromamba create --yes --quiet -p "$(CURDIR)/$@" -c conda-forge python=3.12 llama-cpp-python=0.3.16 'llama.cpp=*=cpu*' || { rm -rf $@; exit 1; }

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from gpu import qwen_shaped
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import odistill as od
 
@@ -34,6 +34,16 @@ def peak_gb() -> float:
     return (torch.cuda.max_memory_allocated() if GPU else resident) / 1e9
 
 
+def windowed(layers: int, vocabulary: int) -> Any:
+    "A small random Gemma 3, in which two layers in three see only the last 32 tokens."
+    config = AutoConfig.for_model(
+        "gemma3_text", vocab_size=vocabulary, hidden_size=256, intermediate_size=1024, num_hidden_layers=layers,
+        num_attention_heads=4, num_key_value_heads=1, head_dim=64, sliding_window=32, eos_token_id=2, bos_token_id=1,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"] * (layers // 3),
+    )  # fmt: skip
+    return AutoModelForCausalLM.from_config(config, dtype=DTYPE).to(DEVICE).eval()
+
+
 def networks(pair: str) -> tuple[Any, Any, Any]:
     "The teacher, the student and the tokenizer, loaded the same way for both libraries."
     torch.manual_seed(0)
@@ -41,6 +51,8 @@ def networks(pair: str) -> tuple[Any, Any, Any]:
     if pair == "qwen":
         tokenizer.add_tokens([f"<spare{number}>" for number in range(151_936 - len(tokenizer))])
         return qwen_shaped("teacher", DEVICE, DTYPE), qwen_shaped("student", DEVICE, DTYPE), tokenizer
+    if pair == "windowed":
+        return windowed(6, len(tokenizer)), windowed(3, len(tokenizer)), tokenizer
     teacher, student = (
         AutoModelForCausalLM.from_pretrained(n, dtype=DTYPE, device_map=DEVICE) for n in (TEACHER, STUDENT)
     )
@@ -54,11 +66,11 @@ def after_warm_up(steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: sum(step[name] for step in timed) / len(timed) for name in ("tokens", "seconds")} | {"phases": phases}
 
 
-def odistill_on_policy(pair: str, batch: int, steps: int) -> dict[str, Any]:
+def odistill_on_policy(pair: str, batch: int, steps: int, limit: int = TOKENS) -> dict[str, Any]:
     teacher, student, tokenizer = networks(pair)
     models = {"teacher": od.load(teacher, tokenizer), "student": od.load(student, tokenizer)}
     settings: dict[str, Any] = {"lora_rank": RANK, "learning_rate": RATE, "batch_size": batch, "steps": steps}
-    run = od.on_policy(PROMPTS[: batch * steps], **models, **settings, max_practice_tokens=TOKENS, progress=False)
+    run = od.on_policy(PROMPTS[: batch * steps], **models, **settings, max_practice_tokens=limit, progress=False)
     return after_warm_up(run.history)
 
 
@@ -74,7 +86,7 @@ def lora() -> Any:
     return LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def trl_on_policy(pair: str, batch: int, steps: int) -> dict[str, Any]:
+def trl_on_policy(pair: str, batch: int, steps: int, limit: int = TOKENS) -> dict[str, Any]:
     from datasets import Dataset
     from trl import DistillationConfig, DistillationTrainer
 
@@ -108,7 +120,7 @@ def trl_on_policy(pair: str, batch: int, steps: int) -> dict[str, Any]:
     micro = batch if GPU else 8  # TRL still samples the whole update at once
     with TemporaryDirectory() as folder:
         sizes = {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
-        own = {"beta": 1.0, "temperature": 1.0, "max_completion_length": TOKENS, "max_steps": steps}
+        own = {"beta": 1.0, "temperature": 1.0, "max_completion_length": limit, "max_steps": steps}
         Timed(
             model=student,
             teacher_model=teacher,
@@ -160,33 +172,6 @@ def trl_off_policy(pair: str, batch: int, steps: int) -> dict[str, Any]:
     return {"tokens": tokens, "seconds": now() - start, "phases": {"sample": sampling}}
 
 
-def loss_memory(tokens: int) -> dict[str, Any]:
-    "Memory beyond the weights for the loss and its gradient, hidden states included, with Qwen2.5's vocabulary."
-    from types import SimpleNamespace
-
-    import psutil
-
-    from odistill.engine.comparing import through_heads
-    from odistill.engine.fast.halves import Halves
-
-    halves = []
-    for _ in range(2):
-        network = qwen_shaped("student", DEVICE, DTYPE, layers=1).requires_grad_(False)
-        model: Any = SimpleNamespace(network=network, device=network.device, vocab_size=151_936)
-        halves.append(Halves(model, bare_head=True))
-    base = (torch.cuda.memory_allocated() if GPU else psutil.Process().memory_info().rss) / 1e9
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-    elif sys.platform == "linux":
-        Path("/proc/self/clear_refs").write_text("5")  # forget the peak of building the models
-    own, read = (torch.randn(tokens, 896, device=DEVICE, dtype=DTYPE) for _ in halves)
-    student, teacher = (halves[0], own), (halves[1].logits, read)
-    ids, weights, start = torch.zeros(tokens, dtype=torch.long), torch.ones(tokens, device=DEVICE), now()
-    through_heads(lambda c: od.divergence(teacher=c.teacher, student=c.student), ids, weights, student, teacher, 1.0)
-    states = 3 * student[1].nbytes / 1e9  # each model's, and the gradient
-    return {"tokens": tokens, "seconds": now() - start, "extra_gb": peak_gb() - base, "states_gb": states}
-
-
 def hardware(pair: str) -> dict[str, Any]:
     "The best rates of a large product and of reading memory, and the sizes that turn them into a limit."
 
@@ -203,7 +188,11 @@ def hardware(pair: str) -> dict[str, Any]:
     return rates | sizes | {"prompt": sum(map(len, ids)) / len(ids) - shared, "limit": TOKENS}
 
 
-if __name__ == "__main__":
+def main(trials: dict[str, Any]) -> None:
     trial, *arguments = sys.argv[1:]
-    result = globals()[trial](*(int(value) if value.isdigit() else value for value in arguments))
+    result = trials[trial](*(int(value) if value.isdigit() else value for value in arguments))
     print("\n" + json.dumps(result | {"peak_gb": peak_gb()}))
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -869,6 +869,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'odistill/engine/spelling.py'),
                                           'odistill.engine.spelling.Spelling.decode': ( 'api/engine/spelling.html#spelling.decode',
                                                                                         'odistill/engine/spelling.py'),
+                                          'odistill.engine.spelling.Spelling.head': ( 'api/engine/spelling.html#spelling.head',
+                                                                                      'odistill/engine/spelling.py'),
                                           'odistill.engine.spelling.Spelling.may_go_on': ( 'api/engine/spelling.html#spelling.may_go_on',
                                                                                            'odistill/engine/spelling.py'),
                                           'odistill.engine.spelling.Spelling.openers': ( 'api/engine/spelling.html#spelling.openers',

@@ -1,4 +1,4 @@
-"""Servers on the loopback interface: a mock that misbehaves on request, and the real llama-server."""
+"""Servers on the loopback interface: a mock that misbehaves on request, and two real ones of llama.cpp's."""
 
 import json
 import socket
@@ -8,6 +8,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from helpers import need
 
@@ -74,20 +75,61 @@ def post(url, path, **body):
 
 
 @contextmanager
-def llama_server(file, *options):
-    """Serve a GGUF file, and yield the url."""
+def _serving(command, log, health):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command, log = [need("llama-server"), "-m", file, "--port", str(port), *options], file.with_suffix(".log")
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:
             for _ in range(2400):
                 assert server.poll() is None, log.read_text(errors="replace")[-2000:]
                 with suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}{health}").close()
                     break
                 time.sleep(0.05)
             yield f"http://127.0.0.1:{port}/v1"
         finally:
             server.kill()
+
+
+def llama_server(file, *options):
+    """Serve a GGUF file within a block, which gets the url."""
+    return _serving([need("llama-server"), "-m", file, *options], file.with_suffix(".log"), "/health")
+
+
+def llama_cpp_python(file):
+    """The same with llama-cpp-python's server, from the environment that `make llama-python` creates."""
+    python = need(str(Path(__file__).parents[1] / ".tools/llama-python/bin/python"))
+    options = "--logits_all true --type_k 0 --type_v 0 --interrupt_requests false --n_threads 1 --n_threads_batch 1"
+    command = [python, "-m", "llama_cpp.server", "--model", file, *options.split()]
+    return _serving(command, file.with_suffix(".log"), "/v1/models")
+
+
+def scoring(model, dialect="prompt_logprobs"):
+    """What a server that runs `model` answers, for a `Mock`. `dialect` is `prompt_logprobs`, `echo` or `text`."""
+    import torch
+
+    def answer(body):
+        if "messages" in body:
+            return completion(model.ask(body["messages"], max_tokens=body["max_tokens"]))
+        if isinstance(prompt := body["prompt"], str) != (dialect == "text"):
+            return 422, {"error": "wrong kind of prompt"}
+        ids = model.tokenizer.encode(prompt) if dialect == "text" else prompt
+        with torch.no_grad():
+            logp = model.network(torch.tensor([ids])).logits[0].log_softmax(-1)
+        ids, best, name = [*ids, int(logp[-1].argmax())], logp.argmax(-1).tolist(), model.tokenizer.decode
+        tops = [{n: logp[at, n].item() for n in (best[at], token)} for at, token in enumerate(ids[1:])]
+        choice = {"text": "", "logprobs": None}
+        if dialect == "prompt_logprobs" and "prompt_logprobs" in body:
+            entries = [{n: {"logprob": value, "decoded_token": name([n])} for n, value in top.items()} for top in tops]
+            choice["prompt_logprobs"] = [None, *entries[:-1]]
+        elif dialect != "prompt_logprobs" and body.get("echo"):
+            choice["logprobs"] = {
+                "tokens": [name([token]) for token in ids],
+                "token_logprobs": [None, *(top[token] for top, token in zip(tops, ids[1:], strict=True))],
+                "top_logprobs": [None, *({name([n]): value for n, value in top.items()} for top in tops)],
+            }
+        return 200, {"choices": [choice], "usage": {"prompt_tokens": len(ids) - 1, "completion_tokens": 1}}
+
+    return answer

@@ -39,6 +39,11 @@ class Spelling:
         return [text[len(first) :] for text in texts]
 
     @cached_property
+    def head(self) -> str:
+        "What the template, or the tokenizer itself, puts before every answer."
+        return self.decode([self.chat.answer_ids("7", end=False)])[0].rpartition("7")[0]
+
+    @cached_property
     def stops(self) -> Tensor:
         "The tokens that end an answer."
         return torch.tensor(sorted(token for token in self.chat.stop_ids if token < len(self.labels)))
@@ -74,7 +79,7 @@ def _said(student: Spelling, ids: list[int], ended: bool) -> str:
     if student.chat.form.frame.native and student.chat.split(ids)[0]:
         return student.chat.text(ids)
     [text] = student.decode([ids[: len(ids) - ended]])
-    return text.removeprefix(student.chat.form.frame.head).removesuffix(ending(student.chat) if ended else "")
+    return text.removeprefix(student.head).removesuffix(ending(student.chat) if ended else "")
 
 # %% ../../nbs/api/engine/spelling.ipynb #c5231abe
 class Words(NamedTuple):

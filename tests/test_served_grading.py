@@ -1,0 +1,231 @@
+"""On-policy through a server that scores given tokens."""
+
+import json
+from copy import deepcopy
+
+import pytest
+import torch
+from helpers import TEMPLATE, random_model, stop_after
+from made_up_tokenizers import bpe_tokenizer
+from servers import llama_cpp_python, llama_server, scoring
+from test_engine import gradients
+
+import odistill as od
+from odistill import tiny
+from odistill.engine.reading import Transcript
+from odistill.engine.teachers import as_teacher
+from odistill.llm.outlines import describe
+from odistill.settings import make_settings
+from odistill.train.learner import Learner
+from odistill.train.objectives import make_objective
+from odistill.train.processes import Team
+
+pytestmark = pytest.mark.filterwarnings("ignore:Step")
+QUICK = {"estimator": "sampled", "steps": 3, "batch_size": 4, "max_practice_tokens": 6, "progress": False}
+SHOTS = [{"prompt": "1+2=?", "answer": "Take two, plus one is 3."}]
+
+
+def loss_and_gradient(teacher, student, answers):
+    reader, student = as_teacher(teacher).meet(describe(student), "sampled")
+    settings = make_settings("on_policy", estimator="sampled").resolve(parameters=1, device="cpu", rows=1)
+    asked, learner = [{"role": "user", "content": "1+2+3=?"}], Learner(student, settings, 1, Team())
+    prompts = student.chat.prompt_ids(asked), reader.chat.prompt_ids(asked)
+    rows = [Transcript(prompts[0], student.chat.answer_ids(text), False, prompts[1]) for text in answers]
+    loss = learner.loss(rows, reader.read(rows), make_objective(settings), gradient=True)
+    return loss.mean, gradients(learner.student)
+
+
+def assert_grades_like(local, served, student, tolerance=1e-4):
+    answers = ["Take one, plus two is 4, plus three is 7.", "Take three", "", "Café 日本 the parcel"]
+    (loss, gradient), (expected, plain) = (loss_and_gradient(it, student, answers) for it in (served, local))
+    assert loss == pytest.approx(expected, abs=tolerance) and abs(expected) > 10 * tolerance
+    torch.testing.assert_close(gradient, plain, atol=tolerance * plain.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("dialect", ["prompt_logprobs", "echo", "text"])
+def test_the_gradient_equals_a_local_teachers(server, dialect):
+    server.answer, note = scoring(tiny.teacher(), dialect), {"text": "Largest first.", "examples": SHOTS}
+    served = od.connect("m", url=server.url, tokenizer=tiny.teacher().tokenizer, top_p=0.5)
+    assert_grades_like(tiny.teacher().with_note(**note), served.with_note(**note), tiny.student())
+    assert served.usage["input"] > 100 and not any("top_p" in body for body in server.requests)
+
+
+def test_a_whole_run_equals_a_local_one_and_resumes_and_repeats_from_its_folder(server, tmp_path, odistill):
+    server.answer, given = scoring(tiny.teacher()), dict(QUICK, student=tiny.student(), validation=["1+2=?"])
+    tiny.teacher().tokenizer.save_pretrained(tmp_path / "tokenizer")
+    served, prompts = od.connect("m", url=server.url, tokenizer=tmp_path / "tokenizer"), tiny.prompts(6)
+    expected = [record["loss"] for record in od.on_policy(prompts, teacher=tiny.teacher(), **given).history]
+    with pytest.warns(od.OdistillWarning, match="Stopped"):
+        od.on_policy(prompts, teacher=served, **given, out=tmp_path / "run", callback=stop_after(1))
+    run = od.on_policy(prompts, teacher=served, **given, out=tmp_path / "run", resume=True)
+    assert [record["loss"] for record in run.history] == pytest.approx(expected, abs=1e-3)
+    odistill(
+        f"on-policy --config {(tmp_path / 'run/repeat/config.json').as_posix()} --out {(tmp_path / 'again').as_posix()}"
+    )
+    server.requests.clear()
+    again = od.connect("m", url=server.url, tokenizer=tmp_path / "tokenizer")
+    assert od.on_policy(prompts, teacher=again, **given, out=tmp_path / "run").finished and not server.requests
+    flags = f"--teacher m --teacher-url {server.url} --teacher-tokenizer tiny --student tiny --estimator sampled"
+    odistill(f"on-policy tiny {flags} --steps 1 --batch-size 2 --out {(tmp_path / 'cli').as_posix()}")
+    assert len(server.requests) == 3 + 2
+
+
+def changed(answer, change):
+    def altered(body):
+        status, reply = answer(body)
+        if status == 200 and reply["choices"][0]["logprobs"]:
+            change(reply["choices"][0]["logprobs"])
+        return status, reply
+
+    return altered
+
+
+def only_the_last(scores):
+    scores |= {name: column[-1:] for name, column in scores.items()}
+
+
+def one_late(scores):
+    scores |= {name: [None, *scores[name][2:], scores[name][-1]] for name in ("token_logprobs", "top_logprobs")}
+
+
+def nulls(scores):
+    scores["token_logprobs"] = [None] * len(scores["tokens"])
+
+
+def with_a_start(answer):
+    return lambda body: answer(body | {"prompt": [5, *body["prompt"]]} if isinstance(body["prompt"], list) else body)
+
+
+def stranger():
+    return random_model(tokenizer=bpe_tokenizer("gpt-2"), vocab_size=500)
+
+
+BROKEN = {
+    "no such path": (lambda: lambda body: (404, {"error": "Not found"}), "cannot score.*404.*Not found"),
+    "an error with 200": (lambda: lambda body: (200, {"error": {"message": "no"}}), "cannot score"),
+    "a page": (lambda: lambda body: (200, "<html>"), "cannot score"),
+    "no scores": (lambda: lambda body: (200, {"choices": [{"text": "a"}]}), "cannot score"),
+    "echo passed over": (lambda: changed(scoring(tiny.teacher(), "echo"), only_the_last), "cannot score"),
+    "null scores": (lambda: changed(scoring(tiny.teacher(), "echo"), nulls), "cannot score"),
+    "scores one late": (lambda: changed(scoring(tiny.teacher(), "echo"), one_late), "wrong position"),
+    "a token added, echo": (lambda: with_a_start(scoring(tiny.teacher(), "echo")), "other tokens"),
+    "a token added": (lambda: with_a_start(scoring(tiny.teacher())), "other tokens"),
+    "another vocabulary": (lambda: scoring(stranger()), "other tokens"),
+    "another vocabulary, echo": (lambda: scoring(stranger(), "echo"), "other tokens"),
+    "another vocabulary, text": (lambda: scoring(stranger(), "text"), "other tokens"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_server_that_cannot_grade_is_refused_before_training(server, fault, tmp_path):
+    server.answer, teacher = BROKEN[fault][0](), od.connect("m", url=server.url, tokenizer=tiny.teacher().tokenizer)
+    with pytest.raises(od.OdistillError, match=f"{BROKEN[fault][1]}.*off_policy") as error:
+        od.on_policy(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists() and "1+2" not in json.dumps(server.requests)
+    assert od.check(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK).problems == [str(error.value)]
+
+
+def test_what_a_served_teacher_lacks_is_named_without_a_request(server):
+    bare, whole = (od.connect("m", url=server.url, tokenizer=it) for it in (None, tiny.teacher().tokenizer))
+    for teacher, student, estimator, message in [
+        (bare, tiny.student(), "sampled", "without its tokenizer.*off_policy"),
+        (whole, tiny.student(), "exact", "estimator='sampled'"),
+        (whole, tiny.student(), "words", "estimator='sampled'"),
+        (whole, random_model(), "words", "different vocabularies.*off_policy"),
+    ]:
+        with pytest.raises(od.OdistillError, match=message):
+            od.on_policy(["a"], teacher=teacher, student=student, estimator=estimator)
+    with pytest.raises(od.OdistillError, match="server only off_policy and on_policy"):
+        od.grade("a", teacher=whole, student=tiny.student())
+    with pytest.raises(od.OdistillError, match="tokenizer is 3"):
+        od.connect("m", url=server.url, tokenizer=3)
+    assert not server.requests
+
+
+def test_a_refused_key_is_not_taken_for_a_server_that_cannot_score(server):
+    server.key = "right"
+    teacher = od.connect("m", url=server.url, api_key="sk-wrong", tokenizer=tiny.teacher().tokenizer)
+    with pytest.raises(od.OdistillError, match="refused the key"):
+        od.on_policy(["a"], teacher=teacher, student=tiny.student(), **QUICK)
+
+
+def test_a_server_that_goes_wrong_later_stops_the_run_and_keeps_its_steps(server, tmp_path):
+    server.answer = scoring(tiny.teacher(), "echo")
+    teacher = od.connect("m", url=server.url, tokenizer=tiny.teacher().tokenizer)
+    spoil = lambda _: setattr(server, "answer", changed(server.answer, nulls))  # noqa: E731
+    with pytest.raises(od.OdistillError, match="one score for each token"):
+        od.on_policy(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK, out=tmp_path, callback=spoil)
+    assert len(od.load_run(tmp_path).history) == 1
+
+
+def test_a_server_that_takes_text_grades_up_to_an_unusual_cut_and_says_so(server):
+    server.answer, chat = scoring(tiny.teacher(), "text"), tiny.teacher().chat
+    teacher, prompt = (
+        od.connect("m", url=server.url, tokenizer=chat.tokenizer),
+        chat.prompt_ids([{"role": "user", "content": "?"}]),
+    )
+    answer = chat.tokenizer.convert_tokens_to_ids(["Take", "Ġone", ",", "Ġ", "p", "l", "u", "s", "<|end|>"])
+    with pytest.warns(od.OdistillWarning, match="takes text"):
+        [scores] = teacher.read([Transcript(prompt, answer)]).states
+    assert scores.isnan().tolist() == [False] * 3 + [True] * 6
+    chunk = od.engine.comparing.Chunk(torch.tensor(answer), None, torch.zeros(9, chat.vocab_size), scores)
+    assert (make_objective(make_settings("on_policy", estimator="sampled"))(chunk) != 0).tolist() == [True] * 3 + [
+        False
+    ] * 6
+
+
+def test_a_student_with_no_template_takes_the_served_teachers(server):
+    teacher, tokenizer = random_model(seed=1), deepcopy(random_model().tokenizer)
+    server.answer, tokenizer.chat_template = scoring(teacher), None
+    served = od.connect("m", url=server.url, tokenizer=teacher.tokenizer)
+    assert (
+        od.on_policy(["a"], teacher=served, student=random_model(tokenizer=tokenizer), **QUICK).student.chat.template
+        == TEMPLATE
+    )
+
+
+def test_check_counts_the_note_and_times_real_steps(server):
+    server.answer, teacher = (
+        scoring(tiny.teacher()),
+        od.connect("m", url=server.url, tokenizer=tiny.teacher().tokenizer),
+    )
+    bare, noted = (
+        od.check(["1+2=?"], teacher=it, student=tiny.student(), **QUICK)
+        for it in (teacher, teacher.with_note("x" * 50))
+    )
+    assert noted.cost.tokens["teacher_input"][0] - bare.cost.tokens["teacher_input"][0] == 12 * 52
+    assert od.check(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK, probe=True).probe.step_seconds > 0
+
+
+def saved(folder, starts=True):
+    if starts:
+        tokenizer = bpe_tokenizer("llama-bpe", "{{ bos_token }}" + TEMPLATE, bos="<s>")
+    else:  # like Qwen's, which names a start token and never writes it
+        tokenizer = bpe_tokenizer("qwen2", marks=("<s>", "<|start|>", "<|end|>"))
+        tokenizer.bos_token = "<s>"
+    teacher, student = (random_model(seed=seed, tokenizer=tokenizer) for seed in (1, 0))
+    for weight in teacher.network.parameters():
+        weight.data = weight.data.half().float()
+    return teacher, student, teacher.save(folder, gguf="f16") / "model.gguf"
+
+
+@pytest.mark.slow
+def test_llama_cpp_python_grades_like_a_local_teacher(tmp_path):
+    teacher, student, file = saved(tmp_path / "teacher")
+    with llama_cpp_python(file) as url:
+        served = od.connect("m", url=url, tokenizer=file.parent, max_retries=0)
+        assert_grades_like(teacher.with_note("Be brief."), served.with_note("Be brief."), student, 5e-3)
+        with pytest.warns(od.OdistillWarning, match="takes text"):
+            assert od.on_policy(["Hi"], teacher=served, student=student, **QUICK).finished
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "serve, starts, fault", [(llama_cpp_python, False, "wrong position"), (llama_server, True, "cannot score")]
+)
+def test_real_servers_that_cannot_grade_are_refused(serve, starts, fault, tmp_path):
+    _, student, file = saved(tmp_path / "teacher", starts)
+    with serve(file) as url, pytest.raises(od.OdistillError, match=f"{fault}.*off_policy"):
+        od.on_policy(
+            ["Hi"], teacher=od.connect("m", url=url, tokenizer=file.parent, max_retries=0), student=student, **QUICK
+        )
