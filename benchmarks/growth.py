@@ -5,15 +5,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
 import psutil
 import torch
 from gpu import qwen_shaped
-from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
-from trials import DEVICE, DTYPE, GPU, PROMPTS, RANK, STUDENT, TOKENS, lora, main, networks, now, peak_gb, trl_settings
+from transformers import AutoConfig, AutoModelForCausalLM
+from trials import DEVICE, DTYPE, GPU, PROMPTS, RANK, STUDENT, TOKENS, main, networks, now, peak_gb
 
 import odistill as od
 from odistill.engine.comparing import through_heads
@@ -36,7 +35,7 @@ def note_of(tokenizer: Any, tokens: int) -> str | None:
     return tokenizer.decode(tokenizer.encode(" ".join(each[0]["content"] for each in PROMPTS))[:tokens]) or None
 
 
-def odistill_note(pair: str, tokens: int) -> dict[str, Any]:
+def noted_step(pair: str, tokens: int) -> dict[str, Any]:
     "Seconds for a step of 8 answers, after the first. The student is not moved, so every note gets the same answers."
     teacher, student, tokenizer = networks(pair)
     noted = od.load(teacher, tokenizer).with_note(note_of(tokenizer, tokens))
@@ -45,29 +44,6 @@ def odistill_note(pair: str, tokens: int) -> dict[str, Any]:
         PROMPTS, teacher=noted, student=od.load(student, tokenizer), **settings, batch_size=8, progress=False
     )
     return {"seconds": run.history[-1]["seconds"]}
-
-
-def trl_note(pair: str, tokens: int) -> dict[str, Any]:
-    "The same with GOLD, the trainer of TRL's that can show the teacher more than the student."
-    from datasets import Dataset
-    from trl.experimental.gold import GOLDConfig, GOLDTrainer
-
-    (teacher, student, tokenizer), ends = networks(pair), []
-    answer, note = {"role": "assistant", "content": "."}, note_of(tokenizer, tokens)
-    rows = [{"messages": [*each, answer], "privileged_context": note or ""} for each in PROMPTS]
-
-    class Steps(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(now())
-
-    with TemporaryDirectory() as folder:
-        config = GOLDConfig(
-            **trl_settings(folder) | {"learning_rate": 1e-12}, lmbda=1.0, beta=1.0, temperature=1.0, top_p=1.0,
-            max_completion_length=TOKENS, max_steps=2, per_device_train_batch_size=8, use_privileged_context=bool(note),
-        )  # fmt: skip
-        given = {"processing_class": tokenizer, "peft_config": lora(), "callbacks": [Steps()]}
-        GOLDTrainer(student, teacher, config, train_dataset=Dataset.from_list(rows), **given).train()
-    return {"seconds": ends[1] - ends[0]}
 
 
 def note_memory(pair: str, tokens: int, rows: int) -> dict[str, Any]:

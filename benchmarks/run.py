@@ -25,8 +25,7 @@ PARTS = {  # the trials that run back to back, and how many times they do
     "on256": (against_trl("on_policy {pair} 8 2 256"), 3),
     "windowed": (against_trl("on_policy windowed 16 2"), 3),
     "off": (against_trl("off_policy {pair} 8 4"), 1),
-    "note": ([f"growth.py odistill_note {{pair}} {tokens}" for tokens in (0, 600)], 3),
-    "trl_note": ([f"growth.py trl_note {{pair}} {tokens}" for tokens in (0, 600)], 1),
+    "note": ([f"growth.py noted_step {{pair}} {tokens}" for tokens in (0, 600)], 3),
     "long_prompt": ([f"growth.py long_prompt {library}" for library in ("odistill", "generate")], 1),
     "note_memory": ([f"growth.py note_memory {{pair}} {tokens} {rows}" for rows in (8, 64) for tokens in (0, 600)], 1),
     "many_prompts": ([f"growth.py many_prompts {library}" for library in ("odistill", "generate")], 1),
@@ -102,10 +101,10 @@ def growth(results: dict[str, Any]) -> str:
     def gb(*trials: dict[str, Any]) -> str:
         return " → ".join(f"{each['extra_gb']:.2f}" for each in trials) + " GB"
 
-    for part in filter(results.get, ["note", "trl_note"]):
-        (bare, noted), ratio = middle(results[part], lambda bare, noted: noted["seconds"] / bare["seconds"])
-        cells = rows.setdefault("A step, without → with a note of 600 tokens", ["", ""])
-        cells[part != "note"] = f"{bare['seconds']:.1f} → {noted['seconds']:.1f} s: {ratio}"
+    if "note" in results:
+        (bare, noted), ratio = middle(results["note"], lambda bare, noted: noted["seconds"] / bare["seconds"])
+        times = f"{bare['seconds']:.1f} → {noted['seconds']:.1f} s: {ratio}"
+        rows["A step, without → with a note of 600 tokens"] = [times, ""]
     for found in results.get("note_memory", []):
         rows["The teacher writes and reads 8 rows, without → with it"] = [gb(*found[:2]), ""]
         rows["The same for 64 rows"] = [gb(*found[2:]), ""]
@@ -119,7 +118,11 @@ def growth(results: dict[str, Any]) -> str:
     for found in results.get("loss", []):
         rows[f"The loss over 151,936 words, {found[0]['tokens']:,} → {found[1]['tokens']:,} tokens"] = [gb(*found), ""]
     return "\n".join(
-        ["| | odistill | TRL |", "|---|--:|--:|", *(f"| {name} | {' | '.join(it)} |" for name, it in rows.items())]
+        [
+            "| | odistill | `generate` |",
+            "|---|--:|--:|",
+            *(f"| {name} | {' | '.join(it)} |" for name, it in rows.items()),
+        ]
     )
 
 

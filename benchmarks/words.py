@@ -1,6 +1,6 @@
 """What `estimator="words"` gains, against off-policy, the same-vocabulary loss and TRL's GOLD.
 
-`tiny` takes about 10 minutes on 2 cores, and `real` about 25.
+`tiny` takes about 7 minutes on one core, and each real student about 20.
 """
 
 import argparse
@@ -17,11 +17,13 @@ from typing import Any
 from tasks import payments
 
 import odistill as od
+from odistill.data.scores import scorer
 from odistill.engine.comparing import compare
 from odistill.engine.reading import Transcript
-from odistill.engine.sampling import sample
+from odistill.engine.sampling import reply, sample
 from odistill.engine.teachers import WordTeacher
 from odistill.llm.outlines import describe
+from odistill.measure.evaluation import interval
 from odistill.settings import make_settings
 from odistill.tiny import search
 from odistill.train.objectives import make_objective
@@ -80,6 +82,7 @@ def tiny(results: dict[str, Any]) -> None:
         "words": partial(on, teacher=other, estimator="words"),
         "GOLD, β = 0.5": partial(gold, teacher=other, beta=0.5),
         "GOLD, β = 1": partial(gold, teacher=other, beta=1.0),
+        "same vocabulary, GOLD, β = 1": partial(gold, teacher=same, beta=1.0),
     }
 
     def right(model: od.Model) -> float:
@@ -103,40 +106,46 @@ def distance(teacher: od.Model, student: od.Model, rows: Sequence[Any], limit: i
     return [loss.sum().item() for loss in losses]
 
 
-def real(results: dict[str, Any]) -> None:
-    "From an off-policy start on half the prompts, 24 more steps on all of them."
+def real(name: str, rival: str, results: dict[str, Any]) -> None:
+    "After one off-policy pass over the prompts, a second pass by each way."
     task, common = payments(), {"batch_size": 8, "learning_rate": 3e-4, "lora_rank": 16, "seed": 0, "steps": 24}
-    teacher, common["max_practice_tokens"] = od.load(task.teacher).with_note(task.note), task.limit
+    teacher = od.load(task.teacher).with_note(task.note)
+    common |= {"teacher": teacher, "max_practice_tokens": task.limit}
 
-    def measure(name: str, model: od.Model) -> None:
-        found = od.evaluate(task.test, models={name: model}, score=task.score, max_tokens=task.limit)
-        results[name] = {"right": found.scores[name], "interval": found.intervals[name], "says": found.answers[name][0]}
+    def measure(title: str, model: od.Model) -> None:
+        "An answer is right if it holds the fact and ends, since copying the whole prompt holds the fact too."
+        replies = reply(model, task.test, task.limit)
+        right = [float(contains(row, it.text) and not it.truncated) for row, it in zip(task.test, replies, strict=True)]
+        results[title] = {"right": fmean(right), "interval": interval(right), "says": [it.text for it in replies[:4]]}
         if model is not teacher:
             nats = distance(teacher, model, task.test, task.limit)
-            results[name] |= {"nats": fmean(nats), "error": stdev(nats) / len(nats) ** 0.5}
-        print(name, results[name], flush=True)
+            results[title] |= {"nats": fmean(nats), "error": stdev(nats) / len(nats) ** 0.5}
+        print(title, results[title], flush=True)
 
-    measure("the teacher", teacher)
+    _, contains = scorer(task.score, task.test)
     with TemporaryDirectory() as folder:
-        more, answers = dict(common, teacher=teacher), Path(folder, "answers")
-        off(task.train, student=od.tiny.student(), out=answers, **more)  # a quick way to have the answers written once
-        for short, name, last in [
-            ("GPT-2", "openai-community/gpt2", ("GOLD", partial(gold, beta=0.5))),
-            ("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", ("exact", on)),
-        ]:
-            started = off(task.train[:96], student=name, answers=answers, **more | {"steps": 12})
-            measure(f"{short}: the start", start := od.load(started.save(Path(folder, short))))
-            ways = [("off-policy", partial(off, answers=answers)), ("words", partial(on, estimator="words")), last]
-            for way, train in ways:
-                measure(f"{short}: {way}", train(task.train, student=start, **more))
+        start = od.load(off(task.train, student=name, out=Path(folder, "run"), **common).save(Path(folder, "start")))
+        measure("the start", start)
+        ways = {"words": partial(on, estimator="words"), "off-policy": partial(off, answers=Path(folder, "run"))}
+        for way, train in (ways | {rival: partial(gold, beta=0.5) if rival == "GOLD" else on}).items():
+            measure(way, train(task.train, student=start, **common))
+    if rival != "GOLD":
+        measure("the teacher", teacher)
+
+
+PARTS = {
+    "tiny": tiny,
+    "gpt2": partial(real, "openai-community/gpt2", "GOLD"),
+    "smollm": partial(real, "HuggingFaceTB/SmolLM2-135M-Instruct", "same vocabulary, exact"),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["tiny", "real"])
+    parser.add_argument("part", choices=PARTS)
     part, results = parser.parse_args().part, dict[str, Any]()
     warnings.simplefilter("ignore")
-    {"tiny": tiny, "real": real}[part](results)
+    PARTS[part](results)
     Path(__file__).with_name(f"words_{part}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 

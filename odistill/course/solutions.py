@@ -6,9 +6,10 @@
 __all__ = ['Function', 'Cases', 'EXERCISES', 'Exercise', 'exercise', 'next_token_probability', 'disagreement', 'token_advantages',
            'advantage_loss', 'answer_loss', 'reverse_kl', 'batch_loss', 'mixture_divergence', 'price_of_dropping',
            'held_gigabytes', 'off_policy_tokens', 'gap_closed', 'group_advantages', 'useful_groups', 'recovery_loss',
-           'additions_visited', 'own_sample_gradient', 'winner']
+           'additions_visited', 'own_sample_gradient', 'winner', 'word_chance']
 
 # %% ../../nbs/api/course/solutions.ipynb #cef53697
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, product
@@ -400,3 +401,20 @@ def _on_policy_if(condition: bool) -> str:
 )  # fmt: skip
 def winner(student_can_match_teacher: bool, text_shows_recoveries: bool, way_back: bool) -> str:
     return _on_policy_if(way_back and not student_can_match_teacher and not text_shows_recoveries)
+
+# %% ../../nbs/api/course/solutions.ipynb #20628986
+@exercise(
+    cases=lambda: [([0.8], 1.0, 0.25), ([0.1875], 0.25, 1.0), ([0.3, 0.5], 0.6, 0.9)],
+    mistakes={
+        "That is the chance of these tokens. The word must also end here.":
+            lambda tokens, b_start, b_end: math.prod(tokens),
+        "The space that opens this word was already counted, when the word before it ended.":
+            lambda tokens, b_start, b_end: math.prod(tokens) * b_end,
+        "You took off the opening space, but the word must also end here.":
+            lambda tokens, b_start, b_end: math.prod(tokens) / b_start,
+        "The two are the wrong way round: the end multiplies, and the start divides.":
+            lambda tokens, b_start, b_end: math.prod(tokens) * b_start / b_end,
+    },
+)  # fmt: skip
+def word_chance(tokens: list[float], b_start: float, b_end: float) -> float:
+    return math.prod(tokens) * b_end / b_start
