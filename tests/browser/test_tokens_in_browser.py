@@ -4,6 +4,7 @@ from dataclasses import replace
 import nbformat
 import pytest
 from helpers import random_model
+from made_up_tokenizers import bpe_tokenizer
 from playwright.sync_api import expect
 
 from odistill import grade, tiny
@@ -218,3 +219,23 @@ def test_the_playground_in_jupyterlab(browser, lab, tmp_path, pair):
     expect(panel.locator(".od-tokens")).to_have_css("background-color", "rgb(23, 25, 28)", timeout=300_000)
     assert page.locator(".od mjx-container").count() == 0 and not errors
     page.close()
+
+
+@pytest.mark.parametrize("phone", [False, True])
+def test_words_show_both_cuts_and_their_marks_follow_the_frames(show, pair, phone):
+    teacher, text = random_model(tokenizer=bpe_tokenizer("gpt-2")), f"{HOSTILE} {'parcel' * 30} end"
+    first, second = (
+        grade("Hi", text, teacher=teacher, student=student, estimator="words") for student in pair.values()
+    )
+    page = show(trace_html({"before": first, "after": second}), phone=phone)
+    for role in ("teacher", "student"):
+        assert page.locator(f".od-{role}-cut bdi").count() == sum(len(getattr(word, role)) for word in first.words)
+    assert page.locator(".od-beta, img").count() == 0
+    assert page.locator(".od-answer").evaluate("answer => answer.scrollWidth <= answer.clientWidth")
+    for label, trace in {"before": first, "after": second}.items():
+        page.get_by_text(label, exact=True).click()
+        page.locator(".od-word").nth(1).click()
+        marks = [float(mark.replace("−", "-")) for mark in page.locator(".od-mark").all_inner_texts()]
+        assert marks == pytest.approx(trace.advantage, abs=0.051)
+        assert page.locator(".od-where").inner_text().startswith("Word 2")
+        assert value(page) == pytest.approx(trace.advantage[1], abs=0.011)
