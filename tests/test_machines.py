@@ -10,7 +10,7 @@ from helpers import random_model
 
 import odistill as od
 from odistill.data import files
-from odistill.engine.fast import halves, memory, packing
+from odistill.engine.fast import attention, halves, memory
 from odistill.llm.outlines import describe
 from odistill.methods import METHODS
 from odistill.settings import make_settings
@@ -57,12 +57,12 @@ def test_shared_keys_are_repeated_on_any_device_but_the_cpu(monkeypatch):
 
     query, key, value = (torch.randn(2, heads, 5, 8, generator=torch.Generator().manual_seed(0)) for heads in (6, 2, 2))
     wanted, attend, asked = (
-        packing._grouped_attention(query, key, value, None, None),
-        packing.F.scaled_dot_product_attention,
+        attention.fused(query, key, value, attention.Gaze(), None),
+        attention.F.scaled_dot_product_attention,
         [],
     )
-    monkeypatch.setattr(packing.F, "scaled_dot_product_attention", lambda *a, **k: asked.append(k) or attend(*a, **k))
-    got = packing._grouped_attention(query.as_subclass(Elsewhere), key, value, None, None)
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", lambda *a, **k: asked.append(k) or attend(*a, **k))
+    got = attention.fused(query.as_subclass(Elsewhere), key, value, attention.Gaze(), None)
     assert torch.allclose(got, wanted, atol=1e-6) and not asked[0]["enable_gqa"]
 
 

@@ -24,7 +24,7 @@ from .fast import memory
 from .fast.growing import BLOCK, Growing, Shelf
 from .fast.halves import Halves, borrowed, halves_of, opened
 from .fast.lean import for_writing
-from .fast.packing import Opening, bands
+from .fast.packing import Opening, by_length
 from .fast.tape import Tape, tape_for
 from ..errors import OdistillError, if_memory_runs_out
 from ..llm.adapters import twin
@@ -165,7 +165,7 @@ def _rounds(model: Model, drafts: list[_Draft], skipped: int) -> list[list[list[
     config, itemsize, budget = model.network.config, model.network.dtype.itemsize, memory.budget(model.device)
     cached, passing = memory.cache_bytes(config, itemsize), memory.passing_bytes(config, itemsize)
     limit, groups, sizes = max(draft.limit for draft in drafts), [], []
-    for band in bands([len(draft.prompt) - skipped for draft in drafts]):
+    for band in by_length([len(draft.prompt) - skipped for draft in drafts]):
         length = len(drafts[band[0]].prompt) - skipped
         row = cached * (length + limit + min(BLOCK, limit)) + 16 * model.vocab_size
         for part in memory.parts([max(3 * passing * length, row)] * len(band), 1.5 * budget):

@@ -18,19 +18,18 @@ from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..data.examples import Conversation, Messages, Prompts, as_example, asked_about
 from ..data.run_files import digest
 from ..data.usage import total_usage
 from .clock import phase
-from .echoes import CutDifferently, Dialect, Unscored, find_dialect
 from .flight import concurrently
+from .lines import Line
+from .marking import Marker
 from .reading import Targets, Transcript
 from .sampling import Reply, Seed
 from .teachers import Arrived, Teacher, plain_turns
-from .wire import explain_failure, quoted, read_completion, read_usage
+from .wire import read_completion
 from ..errors import OdistillError, extra, warn
 from ..llm.chat import Chat
 from ..llm.hub import opening
@@ -41,47 +40,11 @@ from ..llm.pairs import Reader, agreeing, same_vocabulary, student_chat
 from ..llm.saving import MAX_TOKENS
 from ..llm.sources import Source, open_chat, open_tokenizer
 
-# %% ../../nbs/api/engine/servers.ipynb #e4ec3904
-@dataclass(eq=False, repr=False)
-class _Line:
-    client: Any
-    address: str  # with nothing secret in it
-    secrets: list[str]
-    heard: bool = False  # whether the server has ever responded
-    instead: dict[str, str | None] = field(default_factory=dict)  # what it takes for the options that it refused
-    usage: dict[str, float] = field(default_factory=dict)
-    dialect: Dialect | None = None  # how it scores given tokens, once that is known
-    objection: str = ""  # what it last said to such a request
-
-    def failure(self, status: int | None, body: Any) -> OdistillError:
-        return OdistillError(f"The server at {self.address} {explain_failure(status, body, self.secrets)}")
-
-    async def post(self, body: dict[str, Any], path: str = "/chat/completions") -> tuple[int | None, Any]:
-        "The status and body of the last response, after any retries."
-        openai, patient = extra("openai", "served"), self.heard
-        client = self.client if patient else self.client.with_options(max_retries=0)
-        try:
-            status, found = 200, await client.post(path, body=body, cast_to=object)
-        except openai.APIStatusError as error:
-            status, found = error.status_code, error.body
-        except openai.APIConnectionError as error:
-            slow = isinstance(error, openai.APITimeoutError) and "Connect" not in type(error.__cause__).__name__
-            status, found = None, f"{error} {error.__cause__ or ''}".strip()
-            if not slow and "Connect" in type(error.__cause__).__name__:
-                return status, found
-        except ValueError:
-            status, found = 200, "it is not JSON"
-        self.heard = True
-        if not patient and self.client.max_retries and (status in (None, 408, 409, 429) or (status or 0) >= 500):
-            await asyncio.sleep(1)
-            return await self.post(body, path)
-        return status, found
-
 # %% ../../nbs/api/engine/servers.ipynb #3634754f
 _INSTEAD = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None}
 
 
-async def _complete(line: _Line, request: dict[str, Any], prices: Mapping[str, float]) -> Reply:
+async def _complete(line: Line, request: dict[str, Any], prices: Mapping[str, float]) -> Reply:
     failures = 0
     while True:
         body = {key: value for name, value in request.items() if (key := line.instead.get(name, name))}
@@ -107,7 +70,7 @@ async def _complete(line: _Line, request: dict[str, Any], prices: Mapping[str, f
 @dataclass(eq=False, repr=False)
 class _Remote(Teacher):
     name: str
-    line: _Line
+    line: Line
     at_once: int = 8
     options: dict[str, Any] = field(default_factory=dict)
     prices: Mapping[str, float] = field(default_factory=dict)
@@ -152,64 +115,6 @@ class _Remote(Teacher):
             "the teacher's examples": digest(self.turns) if self.turns else None,
         }
 
-# %% ../../nbs/api/engine/servers.ipynb #6a2dfc7c
-def _scores(teacher: _Remote, requests: list[dict[str, Any]], trying: bool = False) -> list[Any]:
-    "The body of the reply to each request. While `trying`, one that the server does not understand gives `None`."
-    line, bodies = teacher.line, dict[int, Any]()
-
-    async def job(index: int) -> Any:
-        status, body = await line.post({"model": teacher.name, **requests[index]}, "/completions")
-        if status == 200 and isinstance(body, dict) and not body.get("error"):
-            line.usage = total_usage([line.usage, read_usage(body.get("usage") or {}, teacher.prices)])
-            return body
-        if not trying or status in (None, 401, 402, 403, 429, 502, 503, 504):
-            raise line.failure(status, body)
-        line.objection = f" (HTTP {status}: {quoted(body, line.secrets)})"
-        return None
-
-    concurrently(job, len(requests), teacher.at_once, bodies.__setitem__)
-    return [bodies[index] for index in range(len(requests))]
-
-
-def _dialect(teacher: _Remote, chat: Chat) -> Dialect:
-    line = teacher.line
-    if line.dialect is None:
-        found = find_dialect(chat, lambda request: _scores(teacher, [request], trying=True)[0])
-        if isinstance(found, str):
-            raise OdistillError(
-                f"The server at {line.address} {found}{line.objection * found.startswith('cannot')}, so {teacher.name} "
-                "cannot grade a student there. Use off_policy, where only text moves. Or see that tokenizer is this "
-                "model's own, and serve it with vLLM or another server that has prompt_logprobs or echo."
-            )
-        line.dialect = found
-    return line.dialect
-
-
-def _read(teacher: _Remote, chat: Chat, transcripts: Sequence[Transcript]) -> list[Tensor]:
-    dialect, prompts = _dialect(teacher, chat), [each.teacher_prompt or each.prompt for each in transcripts]
-    sent = [dialect.sendable(chat, prompt, each.answer) for prompt, each in zip(prompts, transcripts, strict=True)]
-    found, rows = (
-        [torch.full([len(each.answer)], math.nan) for each in transcripts],
-        [row for row, ids in enumerate(sent) if ids],
-    )
-    bodies = _scores(teacher, [dialect.request(chat, prompts[row] + sent[row]) for row in rows])
-    for row, body in zip(rows, bodies, strict=True):
-        try:
-            marks = dialect.read(chat, prompts[row] + sent[row], len(sent[row]), body)
-            found[row][: len(marks)] = torch.tensor([float(mark.logp) for mark in marks])
-        except Unscored as error:
-            if not (dialect.text and isinstance(error, CutDifferently)):
-                raise OdistillError(
-                    f"The server at {teacher.line.address} did not give one score for each token of an answer. See "
-                    "that it still serves the same model, and that its context holds the prompt and the answer."
-                ) from None
-    if any(scores.isnan().any() for scores in found):
-        warn(
-            f"The server at {teacher.line.address} takes text and not tokens. Where the student cuts a text in an "
-            "unusual way, the rest of that answer gets no grade. A server that takes tokens, such as vLLM, grades all."
-        )
-    return found
-
 # %% ../../nbs/api/engine/servers.ipynb #449425ea
 class _Grading(_Remote):
     @property
@@ -226,9 +131,13 @@ class _Grading(_Remote):
             return "A served teacher scores only the tokens that were written. Set estimator='sampled'."
         return None
 
+    def _marker(self) -> Marker:
+        assert self.chat is not None
+        return Marker(self.line, self.name, self.chat, self.at_once, self.prices)
+
     def rehearse(self) -> None:
-        if self.chat is not None:
-            _dialect(self, self.chat)
+        "Refuse if the server fails to score a short answer."
+        self._marker().dialect()
 
     def meet(self, student: Outline, estimator: str | None = None) -> tuple[Teacher, Model]:
         model = student.load()
@@ -238,9 +147,8 @@ class _Grading(_Remote):
         return teacher, replace(model, chat=agreeing(student_chat(cast(Reader, teacher), model), self.chat))
 
     def read(self, transcripts: Sequence[Transcript], micro_batch_size: int | None = None) -> Targets:
-        assert self.chat is not None
         with phase("teacher"):
-            return Targets(_read(self, self.chat, transcripts), lambda logp: logp)
+            return Targets(self._marker().read(transcripts), lambda logp: logp)
 
 # %% ../../nbs/api/engine/servers.ipynb #3fb7c350
 class Served(_Grading):
@@ -305,7 +213,7 @@ def _refuse_arguments(model: Any, key: Any, concurrency: Any, prices: Any, optio
             raise OdistillError(message)
 
 
-def _open(url: Any, key: str, options: dict[str, Any]) -> _Line:
+def _open(url: Any, key: str, options: dict[str, Any]) -> Line:
     try:
         parts = urlsplit(url.strip())
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or "@" in parts.netloc:
@@ -324,7 +232,7 @@ def _open(url: Any, key: str, options: dict[str, Any]) -> _Line:
         base_url=address, api_key=key or "none", default_headers=headers, default_query=query,
         timeout=openai.Timeout(seconds, connect=min(seconds, 10)), max_retries=retries,
     )  # fmt: skip
-    return _Line(client, address, [key, *(str(value) for value in (headers | query).values() if len(str(value)) > 7)])
+    return Line(client, address, [key, *(str(value) for value in (headers | query).values() if len(str(value)) > 7)])
 
 # %% ../../nbs/api/engine/servers.ipynb #3f12a044
 def _chat(tokenizer: Any, options: Mapping[str, Any]) -> Chat:

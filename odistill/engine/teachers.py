@@ -30,10 +30,10 @@ from ..llm.outlines import Outline, describe
 from ..llm.pairs import cannot_grade, pair, same_vocabulary
 from ..stopping import pressed
 
-# %% ../../nbs/api/engine/teachers.ipynb #bc6a52f7
+# %% ../../nbs/api/engine/teachers.ipynb #f7846717
 Arrived: TypeAlias = Callable[[dict[int, Reply]], None]  # hears of some replies, by their places
 
-
+# %% ../../nbs/api/engine/teachers.ipynb #bc6a52f7
 class Teacher:
     "Whatever a student can learn from."
 
@@ -73,9 +73,6 @@ class Teacher:
 
     def greet(self) -> None:
         "Refuse if it cannot be reached. This costs nothing."
-
-    def rehearse(self) -> None:
-        "Refuse if it fails to read a short answer."
 
     def expect(self, rows: Sequence[Conversation]) -> None:
         "Hear of the prompts of a run."

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.examples import Prompts
+from ..engine.servers import Served
 from ..errors import OdistillError
 from ..llm.cards import licence_of
 from ..llm.models import ModelLike
@@ -103,7 +104,7 @@ def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: C
     report._add(advice(plan))
     report.plan = plan
     with report._catching():
-        if plan.taught_by and plan.method.teacher_reads and report.ok:
+        if isinstance(plan.taught_by, Served) and plan.method.teacher_reads and report.ok:
             plan.taught_by.rehearse()
         if measure and report.ok:
             if not plan.examples:

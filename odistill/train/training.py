@@ -148,7 +148,7 @@ def train(plan: Plan) -> Run:
     if to_do := settings.overwrite or not (earlier_run(settings) or {}).get("finished"):
         start_run(out, settings.resume)
     team.first(lambda: require(plan))
-    if plan.taught_by and plan.method.teacher_reads and to_do:
+    if isinstance(plan.taught_by, Served) and plan.method.teacher_reads and to_do:
         team.first(plan.taught_by.rehearse)
     teacher, student = load_models(plan, datetime.fromisoformat(team.first(lambda: plan.started["on"])))
     if plan.student.model is None:

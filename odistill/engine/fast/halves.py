@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .attention import Gaze
 from .growing import Growing, Shelf
 from .layers import is_plain
-from .packing import Opening, Packed, bands, packed_attention
+from .packing import Opening, Packed, by_length, packed_attention
 from ...llm.models import Model
 from ...llm.quantized import not_repacking
 from ...llm.threads import turn_with
@@ -84,7 +84,7 @@ class Halves:
             each = [self._states(torch.tensor(row, device=self.device)) for row in rows]
             return torch.cat([states[len(prompt) - 1 :] for states, prompt in zip(each, prompts, strict=True)])
         skipped, found = len(after.tokens) if after else 0, dict[int, Tensor]()
-        for band in bands([len(row) - skipped for row in rows]):
+        for band in by_length([len(row) - skipped for row in rows]):
             packed = Packed([rows[row] for row in band], self.device, after)
             wanted = [
                 places[len(prompts[row]) - 1 - skipped :] for row, places in zip(band, packed.places, strict=True)

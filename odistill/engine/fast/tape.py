@@ -21,7 +21,7 @@ from . import memory
 from .halves import Halves
 from .layers import adapter_of, lend
 from .lean import Lean, forward_of, leans_of
-from .packing import Packed, bands
+from .packing import Packed, by_length
 from .products import side_by_side
 
 # %% ../../../nbs/api/engine/fast/tape.ipynb #6ab42a6a
@@ -117,7 +117,7 @@ class Tape(_Reel):
         return [slice(0, held)] * bool(held) + [slice(held + part.start, held + part.stop) for part in rest]
 
     def _record(self, halves: Halves, rows: list[list[int]]) -> None:
-        packs = [(band, Packed([rows[row] for row in band])) for band in bands(list(map(len, rows)))]
+        packs = [(band, Packed([rows[row] for row in band])) for band in by_length(list(map(len, rows)))]
         self.start(len(rows), sum(len(packed.ids) for _, packed in packs))
         if self.room > self.store.shape[1]:  # for a row that is longer than the tape
             self.store = self.store.new_empty(len(self.store), self.room, self.store.shape[2])
