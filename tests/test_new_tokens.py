@@ -11,9 +11,11 @@ from odistill.engine.comparing import compare
 from odistill.engine.fast import lean, memory, products
 from odistill.engine.fast.halves import Halves, halves_of
 from odistill.engine.fast.packing import Opening
+from odistill.engine.fast.slopes import quick_divergence
 from odistill.engine.fast.tape import Tape, running
 from odistill.engine.reading import Transcript, answer_logits, read
 from odistill.engine.sampling import plain_sample, sample
+from odistill.llm.adapters import trainable
 from odistill.losses import token_logp
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.OdistillWarning")
@@ -227,3 +229,26 @@ def test_a_hooked_layer_keeps_its_own_code():
     before = sample(model, [[5, 6]], max_tokens=8)
     model.network.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, output: -output)
     assert before != sample(model, [[5, 6]], max_tokens=8) == plain_sample(model, [[5, 6]], max_tokens=8)
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_written_out_slopes_are_the_divergences(beta, seed):
+    teacher, student = 10 ** (seed % 3) * torch.randn(2, 5, 40, generator=torch.Generator().manual_seed(seed))
+    if seed >= 3:
+        teacher[:, 0] = student[:, 0] = -torch.inf
+    weights, student = torch.arange(1.0, 6), student.requires_grad_()
+    quick, plain = (each(teacher=teacher, student=student, beta=beta) for each in (quick_divergence, od.divergence))
+    torch.testing.assert_close(quick, plain, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(it, student, weights)[0] for it in (quick, plain)), atol=1e-3, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_head_in_slices_gives_the_plain_gradient(rank):
+    student, answer = trainable(random_model(vocab_size=2500), rank), list(range(3, 103))
+    compare(student, [Transcript([5], answer)], None, surprise, scale=1.0)
+    found = gradients(student)
+    (-token_logp(answer_logits(student, [5], answer), torch.tensor(answer))).sum().backward()
+    torch.testing.assert_close(found, gradients(student), atol=1e-3, rtol=1e-3)

@@ -96,6 +96,15 @@ def with_a_start(answer):
     return lambda body: answer(body | {"prompt": [5, *body["prompt"]]} if isinstance(body["prompt"], list) else body)
 
 
+def cutting_again(answer):
+    tokenizer = tiny.teacher().tokenizer
+
+    def again(ids):
+        return tokenizer.encode(tokenizer.decode(ids).replace("Takethe", "Take the"))
+
+    return lambda body: answer(body | {"prompt": again(body["prompt"])} if isinstance(body["prompt"], list) else body)
+
+
 def stranger():
     return random_model(tokenizer=bpe_tokenizer("gpt-2"), vocab_size=500)
 
@@ -103,6 +112,7 @@ def stranger():
 BROKEN = {
     "no such path": (lambda: lambda body: (404, {"error": "Not found"}), "cannot score.*404.*Not found"),
     "an error with 200": (lambda: lambda body: (200, {"error": {"message": "no"}}), "cannot score"),
+    "a server's error": (lambda: lambda body: (500, {"error": "bad prompt"}), "cannot score.*500"),
     "a page": (lambda: lambda body: (200, "<html>"), "cannot score"),
     "no scores": (lambda: lambda body: (200, {"choices": [{"text": "a"}]}), "cannot score"),
     "echo passed over": (lambda: changed(scoring(tiny.teacher(), "echo"), only_the_last), "cannot score"),
@@ -110,6 +120,7 @@ BROKEN = {
     "scores one late": (lambda: changed(scoring(tiny.teacher(), "echo"), one_late), "wrong position"),
     "a token added, echo": (lambda: with_a_start(scoring(tiny.teacher(), "echo")), "other tokens"),
     "a token added": (lambda: with_a_start(scoring(tiny.teacher())), "other tokens"),
+    "ids cut again": (lambda: cutting_again(scoring(tiny.teacher(), "echo")), "other tokens"),
     "another vocabulary": (lambda: scoring(stranger()), "other tokens"),
     "another vocabulary, echo": (lambda: scoring(stranger(), "echo"), "other tokens"),
     "another vocabulary, text": (lambda: scoring(stranger(), "text"), "other tokens"),
@@ -121,7 +132,7 @@ def test_a_server_that_cannot_grade_is_refused_before_training(server, fault, tm
     server.answer, teacher = BROKEN[fault][0](), od.connect("m", url=server.url, tokenizer=tiny.teacher().tokenizer)
     with pytest.raises(od.OdistillError, match=f"{BROKEN[fault][1]}.*off_policy") as error:
         od.on_policy(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK, out=tmp_path / "run")
-    assert not (tmp_path / "run").exists() and "1+2" not in json.dumps(server.requests)
+    assert not (tmp_path / "run").exists() and "1+2" not in json.dumps(server.requests) and len(server.requests) <= 5
     assert od.check(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK).problems == [str(error.value)]
 
 
@@ -140,6 +151,14 @@ def test_what_a_served_teacher_lacks_is_named_without_a_request(server):
     with pytest.raises(od.OdistillError, match="tokenizer is 3"):
         od.connect("m", url=server.url, tokenizer=3)
     assert not server.requests
+
+
+def test_a_busy_server_is_waited_for_in_the_probe_and_in_a_step(server):
+    answer, busy = scoring(tiny.teacher()), {1: (503, {}), 2: (429, {}), 7: (200, {"error": {"message": "busy"}})}
+    server.answer = lambda body: busy.get(len(server.requests)) or answer(body)
+    teacher = od.connect("m", url=server.url, tokenizer=tiny.teacher().tokenizer, concurrency=1)
+    assert od.on_policy(["1+2=?"], teacher=teacher, student=tiny.student(), **QUICK).finished
+    assert len(server.requests) == 3 + 3 + 12
 
 
 def test_a_refused_key_is_not_taken_for_a_server_that_cannot_score(server):
@@ -213,7 +232,7 @@ def saved(folder, starts=True):
 def test_llama_cpp_python_grades_like_a_local_teacher(tmp_path):
     teacher, student, file = saved(tmp_path / "teacher")
     with llama_cpp_python(file) as url:
-        served = od.connect("m", url=url, tokenizer=file.parent, max_retries=0)
+        served = od.connect("m", url=url, tokenizer=file.parent)
         assert_grades_like(teacher.with_note("Be brief."), served.with_note("Be brief."), student, 5e-3)
         with pytest.warns(od.OdistillWarning, match="takes text"):
             assert od.on_policy(["Hi"], teacher=served, student=student, **QUICK).finished
@@ -226,6 +245,4 @@ def test_llama_cpp_python_grades_like_a_local_teacher(tmp_path):
 def test_real_servers_that_cannot_grade_are_refused(serve, starts, fault, tmp_path):
     _, student, file = saved(tmp_path / "teacher", starts)
     with serve(file) as url, pytest.raises(od.OdistillError, match=f"{fault}.*off_policy"):
-        od.on_policy(
-            ["Hi"], teacher=od.connect("m", url=url, tokenizer=file.parent, max_retries=0), student=student, **QUICK
-        )
+        od.on_policy(["Hi"], teacher=od.connect("m", url=url, tokenizer=file.parent), student=student, **QUICK)

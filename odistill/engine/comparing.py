@@ -61,7 +61,8 @@ def through_heads(
         columns = (tokens[part], weights[part], logits.detach(), teacher_logits, losses[part], entropies[part], slopes)
         for ids, weight, own, other, loss, entropy, slope in zip(*(c.split(piece) for c in columns), strict=True):
             own = own.float()
-            entropy.copy_(-own.log_softmax(-1).clamp_min_(-1e4).mul_(own.softmax(-1)).sum(-1))
+            logp = own.log_softmax(-1)
+            entropy.copy_(-logp.exp().mul_(logp).nansum(-1))  # a token that is ruled out adds nothing
             value = objective(Chunk(ids, weight, own.requires_grad_(scale is not None), other))
             loss.copy_(value.detach())
             if scale is not None:

@@ -124,8 +124,10 @@ def _shifted(first: Mark, other: Mark) -> bool:
 def find_dialect(chat: Chat, post: Callable[[dict[str, Any]], Any]) -> Dialect | str:
     "The server's dialect, or what is wrong with the server. `post` gives a reply's body, or `None` for a refusal."
     prompt, fault = chat.with_note().prompt_ids([{"role": "user", "content": "Hello"}]), "cannot score given tokens"
-    answers = [chat.answer_ids(f"Take the 1234 unbelievable things {last}", end=False) for last in "x7Q"]
+    usual = [chat.answer_ids(f"Take the 1234 unbelievable things {last}", end=False) for last in "x7Q"]
+    letters = [token for token in chat.tokenizer.convert_tokens_to_ids([*"Takethe"]) if token is not None]
     for dialect in _DIALECTS[: 4 if prompt[0] == chat.tokenizer.bos_token_id else 3]:
+        answers = usual if dialect.text else [letters + answer for answer in usual]
         try:
             first, *others = (
                 dialect.read(chat, prompt + answer, len(answer), post(dialect.request(chat, prompt + answer)))

@@ -30,10 +30,12 @@ class Line:
     def failure(self, status: int | None, body: Any) -> OdistillError:
         return OdistillError(f"The server at {self.address} {explain_failure(status, body, self.secrets)}")
 
-    async def post(self, body: dict[str, Any], path: str = "/chat/completions") -> tuple[int | None, Any]:
-        "The status and body of the last response, after any retries."
+    async def post(
+        self, body: dict[str, Any], path: str = "/chat/completions", once: bool = False
+    ) -> tuple[int | None, Any]:
+        "The status and body of the last response, after any retries, or with none if `once`."
         openai, patient = extra("openai", "served"), self.heard
-        client = self.client if patient else self.client.with_options(max_retries=0)
+        client = self.client if patient and not once else self.client.with_options(max_retries=0)
         try:
             status, found = 200, await client.post(path, body=body, cast_to=object)
         except openai.APIStatusError as error:
@@ -46,7 +48,8 @@ class Line:
         except ValueError:
             status, found = 200, "it is not JSON"
         self.heard = True
-        if not patient and self.client.max_retries and (status in (None, 408, 409, 429) or (status or 0) >= 500):
+        busy = status in (None, 408, 409, 429) or (status or 0) >= 500
+        if busy and not (patient or once) and self.client.max_retries:
             await asyncio.sleep(1)
             return await self.post(body, path)
         return status, found

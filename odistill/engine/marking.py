@@ -26,6 +26,9 @@ from ..errors import OdistillError, warn
 from ..llm.chat import Chat
 
 # %% ../../nbs/api/engine/marking.ipynb #9ac749e2
+_BUSY = (429, 502, 503, 504)
+
+
 @dataclass
 class _Asker:
     line: Line
@@ -40,13 +43,16 @@ class _Asker:
         line, bodies = self.line, dict[int, Any]()
 
         async def job(index: int) -> Any:
+            request = {"model": self.name, **requests[index]}
             for failures in count(1):
-                status, body = await line.post({"model": self.name, **requests[index]}, "/completions")
+                status, body = await line.post(request, "/completions", once=trying)
+                if trying and status in _BUSY:
+                    status, body = await line.post(request, "/completions")
                 if status == 200 and isinstance(body, dict) and not body.get("error"):
                     line.usage = total_usage([line.usage, read_usage(body.get("usage") or {}, self.prices)])
                     return body
-                if trying and status not in (None, 401, 402, 403, 429, 502, 503, 504):
-                    self.objection = f" (HTTP {status}: {quoted(body, line.secrets)})"
+                if trying and line.heard and status not in (401, 402, 403, *_BUSY):
+                    self.objection = f" ({f'HTTP {status}: ' if status else ''}{quoted(body, line.secrets)})"
                     return None
                 if status != 200 or failures > line.client.max_retries:  # the SDK has tried the others again
                     raise line.failure(status, body)

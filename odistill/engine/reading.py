@@ -68,6 +68,7 @@ def read(
         after = opened(halves, opening, prompts)
         per_token = memory.passing_bytes(teacher.network.config, teacher.network.dtype.itemsize)
         new = [len(prompt) - (len(after.tokens) if after else 0) for prompt in prompts]
+        per_token *= 8 if teacher.device.type == "cpu" else 1  # larger tensors come fresh from the system each time
         sizes = [per_token * (count + len(answer)) for count, answer in zip(new, answers, strict=True)]
         for part in micro_batches(sizes, teacher, micro_batch_size):
             states += halves.hidden(prompts[part], answers[part], after).split(list(map(len, answers[part])))

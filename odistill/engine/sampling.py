@@ -39,7 +39,7 @@ def pick(logits: Tensor, temperature: float, generators: Sequence[np.random.Gene
     if temperature == 0:
         return top.indices[:, 0]
     rows, side = len(logits), math.isqrt(logits.shape[1] - 1) + 1
-    weights = ((logits.float() - top.values) / temperature).exp()
+    weights = (logits.float() - top.values).div_(temperature).exp_()
     weights = F.pad(weights, (0, side * side - logits.shape[1])).view(rows, side, side)
     draws = np.stack([generator.standard_exponential((2, side), dtype=np.float32) for generator in generators])
     delays = torch.from_numpy(draws).clamp_min(1e-30).to(logits.device)

@@ -13,11 +13,12 @@ from typing import Any
 from torch import Tensor
 
 from ..engine.comparing import Chunk, Objective
+from ..engine.fast.slopes import quick_divergence
 from ..engine.spelling import Spelling
 from ..engine.words import word_loss
 from ..errors import OdistillError
 from ..llm.models import Model
-from ..losses import divergence, sampled_divergence, token_logp
+from ..losses import sampled_divergence, token_logp
 from ..methods import METHODS
 from ..settings import Settings
 
@@ -47,7 +48,7 @@ def make_objective(settings: Settings, student: Model | None = None) -> Objectiv
     spelling = Spelling(student.chat) if student and settings.estimator == "words" else None
 
     def exact(chunk: Chunk) -> Tensor:
-        return divergence(teacher=chunk.teacher, student=chunk.student, beta=settings.beta)
+        return quick_divergence(teacher=chunk.teacher, student=chunk.student, beta=settings.beta)
 
     def sampled(chunk: Chunk) -> Tensor:
         if chunk.teacher.ndim == 1:  # from a server, and NaN where it could give no score

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .attention import Gaze
 from .growing import Growing, Shelf
-from .layers import is_plain
+from .layers import in_slices, is_plain
 from .packing import Opening, Packed, by_length, packed_attention
 from ...llm.models import Model
 from ...llm.quantized import not_repacking
@@ -99,9 +99,7 @@ class Halves:
     def logits(self, hidden: Tensor) -> Tensor:
         "What the model makes of hidden states, cut to the tokenizer's ids."
         if self.bare_head and len(hidden) > 64 and is_plain(self.head) and self.head.bias is None:
-            logits = torch.cat(
-                [hidden @ rows.T for rows in self.head.weight.split(1024)], 1
-            )  # quicker than all at once
+            logits = in_slices(hidden, self.head.weight)
         elif self.bare_head:
             logits = self.head(hidden)
         else:
