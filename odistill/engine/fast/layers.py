@@ -108,7 +108,7 @@ class _Sliced(torch.autograd.Function):
         ctx.save_for_backward(inputs, weight)
         outputs = inputs.new_empty(len(inputs), len(weight))
         for rows, columns in zip(weight.split(1024), outputs.split(1024, 1), strict=True):
-            torch.mm(inputs, rows.T, out=columns)
+            columns.copy_((rows @ inputs.T).T)
         return outputs
 
     @staticmethod
