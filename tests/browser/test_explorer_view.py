@@ -145,6 +145,7 @@ def test_a_finger_drags_the_student_on_a_phone(show):
     for kind, at in [("touchStart", (-2, 0.798)), ("touchMove", (0, 0.6)), ("touchMove", (2, 0.4))]:
         x, y = place(page, *at)
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
+    page.wait_for_timeout(300)  # a finger that lifts while it moves is a fling, and the next tap only stops that
     touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
     page.get_by_role("button", name="Best fit").hover()
     assert student(page)[:2] == pytest.approx((2, 1), abs=0.05)
