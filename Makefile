@@ -37,7 +37,7 @@ test: $(READY) ## Export drift, ruff, mypy, pytest, and the API and guide notebo
 test-slow: $(READY) ## Real models, most lessons, the browser, installs and the site
 	$(if $(wildcard $(QUARTO_ENV)),$(WITH_QUARTO)) $(BIN)/pytest -v -rfEs -m "slow and not long" --durations 20
 
-test-long: $(READY) ## Lessons 9 and 10, for which .ci/run has no time
+test-long: $(READY) ## Lessons 7 to 10 and the whole job in llama.cpp, for which .ci/run has no time
 	$(BIN)/pytest -v -m long
 
 export: $(READY) ## Write odistill/*.py from the notebooks

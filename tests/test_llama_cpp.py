@@ -90,6 +90,7 @@ def test_a_real_model_answers_and_stops_as_in_transformers(kind, tolerance, tmp_
     assert f"base_model: {SMALL}" in (card := (tmp_path / "README.md").read_text("utf-8")) and "apache-2.0" in card
 
 
+@pytest.mark.long
 def test_the_whole_path_with_a_served_teacher(odistill, tmp_path, monkeypatch):
     """Smaller than the guide's job, by the same commands."""
     monkeypatch.chdir(tmp_path)

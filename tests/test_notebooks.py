@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "nbs"
 LESSONS = sorted(NOTEBOOKS.glob("lessons/*.ipynb"))
-LONG = {"09_one_prompt", "10_your_own_model"}
+LONG = {"07_dense_feedback", "08_forgetting", "09_one_prompt", "10_your_own_model"}
 PAGES = sorted(
     path for path in set(NOTEBOOKS.rglob("*.ipynb")) - set(LESSONS) if ".ipynb_checkpoints" not in path.parts
 )
