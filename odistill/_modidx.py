@@ -225,6 +225,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'odistill.course.search._lesson': ('api/course/search.html#_lesson', 'odistill/course/search.py'),
                                         'odistill.course.search._moved': ('api/course/search.html#_moved', 'odistill/course/search.py'),
                                         'odistill.course.search._peek': ('api/course/search.html#_peek', 'odistill/course/search.py'),
+                                        'odistill.course.search._practice_game': ( 'api/course/search.html#_practice_game',
+                                                                                   'odistill/course/search.py'),
                                         'odistill.course.search._question': ( 'api/course/search.html#_question',
                                                                               'odistill/course/search.py'),
                                         'odistill.course.search._recut': ('api/course/search.html#_recut', 'odistill/course/search.py'),

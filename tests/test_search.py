@@ -97,3 +97,18 @@ def test_the_recipe_is_settings_for_on_policy():
     settings = search.RECIPE | {"steps": 1}
     run = od.on_policy(search.prompts(32), teacher=search.teacher(), student=search.student(), **settings)
     assert "steps" in search.RECIPE and {name: run.settings[name] for name in settings} == settings
+
+
+@pytest.mark.parametrize("tries", [0, 1])
+def test_the_teacher_is_sure_of_its_verdicts(tries):
+    "One that is only mostly sure slips when it is sampled, and its text then shows the way back."
+    teacher, student = search.teacher(), search.student()
+    for game in search.prompts(20, seed=1):
+        wrong = [cup for cup in search.CUPS if cup != search.start(game)][:tries]
+        trace = od.grade(game, search.solution(game, wrong), teacher=teacher, student=student)
+        verdicts = [
+            (token, top[0])
+            for token, top in zip(trace.tokens, trace.teacher_top, strict=True)
+            if token in (" Yes", " No")
+        ]
+        assert len(verdicts) == tries + 1 and all(top[0] == token and top[1] > 0.98 for token, top in verdicts)

@@ -124,6 +124,11 @@ def _peek(example: Example) -> str:
     return f"It started under {start(example)}"
 
 
+def _practice_game(rng: random.Random, uneven: bool) -> str:
+    places = [rng.randrange(51 * _GAMES_PER_SEED, len(_every_game())) for _ in range(3 if uneven else 1)]
+    return min((_question(*_every_game()[place]) for place in places), key=lambda prompt: game(prompt)[1])
+
+
 def _lesson(rng: random.Random, prompt: str, peeks: bool, rash: float) -> Iterator[tuple[str, dict[str, float]]]:
     "For each token of an answer: what is written, and the chances that the model is to learn."
 
@@ -139,7 +144,7 @@ def _lesson(rng: random.Random, prompt: str, peeks: bool, rash: float) -> Iterat
         yield from fixed(":")
         for swap in swaps:
             place = _moved(cup, swap)
-            cup = rng.choice(CUPS) if peeks and rng.random() < 0.05 else place
+            cup = rng.choice(CUPS) if peeks and rng.random() < 0.3 else place
             yield f" {cup}", {f" {place}": 1.0}
         yes = 1.0 if cup == end else rash
         said = " Yes" if (cup == end) != (rng.random() < 0.1) else " No"
@@ -165,7 +170,7 @@ def _batch(
 ) -> tuple[Tensor, Tensor]:
     "Token ids `[rows, length]`, and the answers' targets `[rows, answer, vocabulary]`, which are 0 after their ends."
     vocabulary = {token.replace("Ġ", " "): number for token, number in tokenizer.get_vocab().items()}
-    games = [_question(*_every_game()[rng.randrange(51 * _GAMES_PER_SEED, len(_every_game()))]) for _ in range(24)]
+    games = [_practice_game(rng, uneven=making.peeks) for _ in range(24)]
     rows = [Example([{"role": "user", "content": prompt}]) for prompt in games]
     turns = [[{"role": "system", "content": _peek(row)}] * making.peeks + row.messages for row in rows]
     starts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
@@ -204,7 +209,7 @@ def _train(network: GPT2LMHeadModel, tokenizer: PreTrainedTokenizerFast, making:
         adam.zero_grad()
 
 # %% ../../nbs/api/course/search.ipynb #00170280
-_VERSION = 3  # raise it when the data or the loop changes
+_VERSION = 4  # raise it when the data or the loop changes
 _WORDS = ["Swap", "Try", " Try", " Yes", " No", *(f" {cup}" for cup in CUPS)]
 _PHRASES = [" The ball ends under", " Where did it start", "It started under", *(f" {swap}" for swap in _SWAPS)]
 
