@@ -176,7 +176,7 @@ def hardware(pair: str) -> dict[str, Any]:
     "The best rates of a large product and of reading memory, and the sizes that turn them into a limit."
 
     def best(work: Callable[[], Any]) -> float:
-        return min(-now() + (work(), now())[1] for _ in range(5))
+        return min(-now() + (work(), now())[1] for _ in range(100))
 
     side = 8192 if GPU else 2048
     square, long = torch.randn(side, side, device=DEVICE, dtype=DTYPE), torch.ones(2**28, device=DEVICE, dtype=DTYPE)
