@@ -126,7 +126,7 @@ def _peek(example: Example) -> str:
 
 def _practice_game(rng: random.Random, uneven: bool) -> str:
     places = [rng.randrange(51 * _GAMES_PER_SEED, len(_every_game())) for _ in range(3 if uneven else 1)]
-    return min((_question(*_every_game()[place]) for place in places), key=lambda prompt: game(prompt)[1])
+    return _question(*min((_every_game()[place] for place in places), key=lambda drawn: drawn[1]))  # by its last cup
 
 
 def _lesson(rng: random.Random, prompt: str, peeks: bool, rash: float) -> Iterator[tuple[str, dict[str, float]]]:
