@@ -20,6 +20,7 @@ from .decoding import unfenced
 from .objects import Numeral
 from .sheets import Layout, Rows, column_key, read_csv, read_xlsx
 from ..errors import OdistillError
+from ..progress import without_widgets
 
 # %% ../../nbs/api/data/formats.ipynb #fefa7c1e
 MAX_CHARACTERS = 1_000_000  # in one row
@@ -112,6 +113,7 @@ def _read_sample(name: str, layout: Layout) -> Rows:
     return read_json(samples[name], layout._replace(encoding=None))
 
 
+@without_widgets()
 def _read_hub(name: str) -> Rows:
     from datasets import load_dataset
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..data import files
 from ..data.decoding import decode
@@ -30,6 +29,7 @@ from .briefs import Brief, list_items, unfit
 from .sampling import Reply, Seed
 from .teachers import Teacher, TeacherLike, as_teacher
 from ..errors import OdistillError, warn
+from ..progress import progress_bar
 from ..stopping import stop_if_pressed
 
 # %% ../../nbs/api/engine/synthesis.ipynb #46b2ca02
@@ -208,7 +208,7 @@ def synthesize(
     busy = f"Another call is writing {out}. Wait for it, or change out."
     with (
         files.locked(path.with_suffix(".lock"), busy) if path else nullcontext(),
-        tqdm(total=sum(wanted.values()), unit="prompt", disable=not progress) as bar,
+        progress_bar(total=sum(wanted.values()), unit="prompt", disable=not progress) as bar,
     ):
         record, lengths = _Record(path, inputs), [len(words(text)) for text in texts]
         grower = _Grower(writer, record, Pool(texts), lengths, _shared_opening(given), limit, int(seed), bar)

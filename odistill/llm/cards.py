@@ -21,11 +21,12 @@ from ..data import files
 from ..data.run_files import LOGS, read_header
 from ..errors import OdistillError
 from ..methods import METHODS
+from ..progress import without_widgets
 
 # %% ../../nbs/api/llm/cards.ipynb #6ca6d460
 @cache
 def _hub_card(name: str) -> Path | None:
-    with suppress(Exception):  # whatever keeps a card away must not stop the work
+    with suppress(Exception), without_widgets():  # whatever keeps a card away must not stop the work
         return Path(hf_hub_download(name, "README.md"))
     return None
 

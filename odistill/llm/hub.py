@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 
 from ..errors import OdistillError, if_memory_runs_out
 from .threads import BUILDING
+from ..progress import without_widgets
 
 # %% ../../nbs/api/llm/hub.ipynb #5edd299e
 def _rate_limited(error: BaseException | None) -> bool:
@@ -27,6 +28,7 @@ def _rate_limited(error: BaseException | None) -> bool:
     return error is not None
 
 
+@without_widgets()
 def fetch(place: str, name: str, revision: str | None) -> Path | None:
     "A file of a folder or of a hub model, or `None` if it has no such file."
     lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
@@ -45,9 +47,9 @@ def fetch(place: str, name: str, revision: str | None) -> Path | None:
 # %% ../../nbs/api/llm/hub.ipynb #a9e7825f
 @contextmanager
 def quietly() -> Iterator[None]:
-    "Without transformers' progress bars, which linger in saved notebooks."
+    "Without transformers' progress bars. Those of downloads still show."
     logging = transformers.utils.logging
-    with BUILDING:
+    with BUILDING, without_widgets():
         hook = logging.set_tqdm_hook(lambda bar, args, given: bar(*args, **given | {"disable": True}))
         try:
             yield

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from tqdm.auto import tqdm
 
 from ..data.examples import Example, Prompts, read_prompts
 from ..engine.comparing import Chunk, compare
@@ -28,6 +27,7 @@ from ..llm.outlines import describe
 from ..llm.pairs import pair
 from ..llm.threads import turn_with
 from ..losses import divergence
+from ..progress import progress_bar
 from ..settings import Settings, make_settings
 from ..showing import Shown, show
 from ..stopping import stop_if_pressed
@@ -150,7 +150,7 @@ def diagnose(
         )
     grader, writer = pair(found.outline, describe(student))
     reader, written, marks = ModelTeacher(describe(grader)), list[Transcript](), list[_Mark]()
-    with tqdm(total=len(examples), unit="prompt", disable=not progress, leave=False) as bar:
+    with progress_bar(total=len(examples), unit="prompt", disable=not progress, leave=False) as bar:
         for first in range(0, len(examples), 64):
             stop_if_pressed()
             written += _written(grader, writer, examples[first : first + 64], first, how)

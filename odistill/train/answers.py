@@ -12,14 +12,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from ..data.reasoning import join_reasoning
 from ..data.run_files import read_answers
 from ..data.usage import total_usage, usage_text
 from ..engine.sampling import Reply, Seed
 from ..engine.teachers import Teacher
 from ..errors import OdistillError, warn
+from ..progress import progress_bar
 from ..stopping import stop_if_pressed, uninterrupted
 from .batches import batch
 from .hooks import Record
@@ -141,7 +140,7 @@ def collect(
     known, needed = {row["index"] for row in rows}, _needed(plan)
     missing = [item for item in needed if item not in known]
     quiet = not (missing and plan.settings.progress and team.leads)
-    with tqdm(total=len(missing), desc="teacher", unit="answer", disable=quiet) as bar:
+    with progress_bar(total=len(missing), desc="teacher", unit="answer", disable=quiet) as bar:
         _ask(plan, teacher, missing, team, land)
     run.teacher_answers = rows = team.first(lambda: rows)
     if team.leads:

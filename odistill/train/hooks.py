@@ -8,20 +8,18 @@ __all__ = ['Record', 'Hook', 'WarningSigns', 'ColdStart', 'Watcher', 'Bar', 'Liv
 # %% ../../nbs/api/train/hooks.ipynb #f93228c9
 import copy
 import math
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeAlias
 
-from tqdm.auto import tqdm
-
 from ..data.examples import Example
 from ..engine.grading import grade
 from ..engine.sampling import reply
 from ..errors import warn
 from ..llm.models import Model
+from ..progress import in_notebook, progress_bar
 from ..showing import show
 from .cold_start import cold_start
 from .inputs import out_folder
@@ -136,7 +134,7 @@ class Bar(Hook):
     figures: dict[str, str] = field(default_factory=dict)
 
     def start(self) -> None:
-        self.bar = tqdm(total=self.run.settings["steps"], initial=len(self.run.history), unit="step")
+        self.bar = progress_bar(total=self.run.settings["steps"], initial=len(self.run.history), unit="step")
 
     def validated(self, validation: Record) -> None:
         self.figures["validation"] = f"{validation['value']:.3f}"
@@ -215,6 +213,5 @@ def make_hooks(plan: Plan, run: Run, student: Model, teacher: Model | None, save
     progress, callback = plan.settings.progress, plan.settings.callback
     hooks = [WarningSigns(plan, run), Watcher(plan, run, student, teacher), saver, ColdStart(plan, student, teacher)]
     hooks += [Reporter(plan, Trackers(run)) if plan.settings.report_to else None]
-    in_notebook = (ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel")
-    hooks += [Bar(run) if progress else None, LivePlot(run) if progress and in_notebook else None]
+    hooks += [Bar(run) if progress else None, LivePlot(run) if progress and in_notebook() else None]
     return [hook for hook in [*hooks, None if callback is None else Callback(callback)] if hook is not None]
