@@ -111,25 +111,56 @@ function draw() {
   });
 }
 
-// What kind of student this is, in words that hold for any teacher that the reader can make.
-function habit({ mean, deviation }) {
-  const [[first, firstWidth], [second, secondWidth]] = teacher.peaks;
-  if (Math.abs(first - second) < firstWidth + secondWidth) return "covers the teacher's merged bumps";
-  const reaches = [first, second].map((peak) => Math.abs(peak - mean) < 2 * deviation);
-  if (reaches[0] === reaches[1]) return reaches[0] ? "spreads over both peaks" : "misses both peaks";
-  const side = reaches[0] === first < second ? 0 : 1;
-  return `commits to ${state.mode === "token" ? ["“Yes”", "“Sure”"][side] : ["the left bump", "the right bump"][side]}`;
+// What kind of student this is, and the shares of its probability that say so, for anything that the reader can make.
+function habit(student) {
+  const shares = bump(teacher.points, student.mean, student.deviation).map(Math.exp);
+  return (state.mode === "token" ? habitOnWords : habitOnBumps)(student, shares);
+}
+const [MOST, LITTLE] = [0.75, 0.1];
+const onPlace = (share, place) => `${percent(Math.log(share))} on ${place}`;
+
+function habitOnWords(_, shares) {
+  const [top, peaks] = [shares.indexOf(Math.max(...shares)), teacher.peaks.map(([index]) => index)];
+  const word = (index) => `“${data.words[index]}”`;
+  const puts = [...new Set([top, ...peaks])].map((index) => onPlace(shares[index], word(index)));
+  if (shares[top] >= MOST) return { name: `commits to ${word(top)}`, puts };
+  return { name: peaks.every((index) => shares[index] >= LITTLE) ? "spreads over both peaks" : `leans to ${word(top)}`, puts };
+}
+
+// A bump reaches two deviations from its mean. A point that both of the teacher's reach belongs to the nearer.
+function habitOnBumps({ mean, deviation }, shares) {
+  const peaks = [...teacher.peaks].sort(([a], [b]) => a - b);
+  const [[first, firstWidth], [second, secondWidth]] = peaks;
+  const reached = (x) => Math.abs(x - mean) < 2 * deviation;
+  const on = [0, 0];
+  teacher.points.forEach((x, index) => {
+    const distances = peaks.map(([peak, width]) => Math.abs(x - peak) / width);
+    if (Math.min(...distances) < 2) on[Number(distances[1] < distances[0])] += shares[index];
+  });
+  if (second - first < firstWidth + secondWidth) {
+    const covered = sum(teacher.points.map((x, index) => reached(x) * Math.exp(teacher.logp[index])));
+    const verb = covered >= MOST ? "covers" : sum(on) >= LITTLE ? "reaches part of" : "misses";
+    return { name: `${verb} the teacher's merged bumps`, puts: [onPlace(sum(on), "them")] };
+  }
+  const [places, top] = [["the left bump", "the right bump"], Number(on[1] > on[0])];
+  const puts = on.map((share, side) => onPlace(share, places[side]));
+  if (on[top] >= MOST) return { name: `commits to ${places[top]}`, puts };
+  if (reached(first) && reached(second)) return { name: "spreads over both peaks", puts };
+  if (on[top] < LITTLE) return { name: "misses both peaks", puts };
+  return { name: on[1 - top] >= on[top] / 2 && first < mean && mean < second ? "sits between the peaks" : `leans to ${places[top]}`, puts };
 }
 
 function describe() {
   const loss = sum(penalty(teacher.logp, bump(teacher.points, student.mean, student.deviation), state.beta));
   const worse = loss > best[0].loss + 0.005;
-  const rival = worse ? best[0] : best.find((fit) => habit(fit) !== habit(student));
+  const { name, puts } = habit(student);
+  const rival = worse ? best[0] : best.slice(1).find((fit) => habit(fit).name !== name);
   const subject = byHand ? "Your student" : worse ? "Stuck in a valley: the student" : "The best student";
   const shape = state.mode === "bumps" ? ` (mean ${signed(student.mean)}, deviation ${signed(student.deviation)})` : "";
-  const other = rival ? ` ${worse ? "The best one" : "The runner-up"} ${habit(rival)} and pays ${signed(rival.loss)}.` : "";
+  const other = rival ? ` ${worse ? "The best one" : "The runner-up"} ${habit(rival).name} and pays ${signed(rival.loss)}.` : "";
   find(".od-verdict").replaceChildren(
-    `${subject} `, el("b", {}, habit(student)), `${shape} and pays ${signed(loss)}\u00a0nats.`, el("span", { class: "od-note" }, other),
+    `${subject} `, el("b", {}, name), `${shape} and pays ${signed(loss)}\u00a0nats.`,
+    el("span", { class: "od-note" }, ` It puts ${new Intl.ListFormat("en-GB").format(puts)}.${other}`),
   );
   buttons.descend.disabled = !byHand;
   buttons.best.disabled = !byHand && !worse;

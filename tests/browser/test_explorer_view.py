@@ -1,11 +1,12 @@
 import json
+import re
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from odistill import beta_explorer
-from odistill.course.bumps import bump, one_token, two_bumps
+from odistill.course.bumps import WORDS, bump, one_token, two_bumps
 
 TEACHERS = {"bumps": two_bumps(), "token": one_token()}
 
@@ -83,6 +84,64 @@ def test_keys_move_beta_and_the_verdict_follows(show):
     expect(page.locator(".od-verdict b")).to_have_text("commits to “Yes”")
     shares = np.exp(bump(np.arange(7), *one_token().fit(1)[:2]))
     expect(page.locator(".od-axis .od-student")).to_have_text([f"{share:.0%}" for share in shares])
+
+
+def put_student(page, mean, deviation):
+    "Put the student somewhere with the arrow keys, as nearly as they can, and read the verdict."
+    page.locator(".od-handle.od-student").evaluate(
+        """(handle, [mean, deviation]) => {
+          const now = () => JSON.parse(handle.closest(".od-explorer").dataset.student);
+          const press = (key) => handle.dispatchEvent(new KeyboardEvent("keydown", { key }));
+          for (let n = 0; n < 50 && Math.abs(now().mean - mean) > 0.13; n++)
+            press(now().mean < mean ? "ArrowRight" : "ArrowLeft");
+          for (let n = 0; n < 30 && now().deviation > deviation; n++) press("ArrowUp");
+          for (let n = 0; n < 30 && now().deviation < deviation; n++) press("ArrowDown");
+        }""",
+        [mean, deviation],
+    )
+    return page.locator(".od-verdict b").inner_text(), page.locator(".od-verdict .od-note").inner_text()
+
+
+def test_the_verdict_names_the_word_that_has_the_probability(show):
+    page = show(beta_explorer(1, mode="token").to_html())
+    for mean, deviation, expected in [
+        (1.75, 0.42, "commits to “Well”"),
+        (3, 0.9, "leans to “Maybe”"),
+        (3, 2, "spreads over both peaks"),
+        (5, 0.4, "commits to “Sure”"),
+    ]:
+        verdict, note = put_student(page, mean, deviation)
+        shares = dict(zip(WORDS, np.exp(bump(np.arange(7), *student(page)[:2])), strict=True))
+        quoted = {word: int(share) for share, word in re.findall(r"(\d+)% on “(\w+)”", note)}
+        assert quoted == {word: round(100 * shares[word]) for word in (max(shares, key=shares.get), "Yes", "Sure")}
+        assert verdict == expected
+
+
+@pytest.mark.parametrize("phone", [False, True])
+@pytest.mark.parametrize(
+    "places, verdicts",
+    [
+        ((-2, -1.5), {(-1.75, 0.6): "covers", (-0.5, 0.5): "reaches part of", (4, 0.5): "misses"}),
+        (
+            (2, -2),
+            {
+                (-2, 0.5): "commits to the left bump",
+                (0, 0.45): "misses both peaks",
+                (0, 0.85): "sits between the peaks",
+                (0, 2): "spreads over both peaks",
+                (3, 0.5): "leans to the right bump",
+                (5, 0.5): "misses both peaks",
+            },
+        ),
+    ],
+    ids=["merged", "apart"],
+)
+def test_the_verdict_follows_the_student_and_the_plot_holds_still(show, places, verdicts, phone):
+    page, tops = show(beta_explorer(1, bumps=[(1, x, 0.5) for x in places]).to_html(), phone=phone), set()
+    for where, expected in verdicts.items():
+        assert put_student(page, *where)[0].startswith(expected)
+        tops.add(page.locator(".od-stage:visible").bounding_box()["y"])
+    assert len(tops) == 1
 
 
 def test_a_dragged_student_can_get_stuck_on_the_lighter_bump(show):
