@@ -64,7 +64,7 @@ def test_errors_show_in_the_panel(panel):
 
 
 @pytest.mark.parametrize("error", [RuntimeError("<b>"), KeyboardInterrupt("<b>")])
-def test_buttons_are_off_during_work_and_back_after_a_failure(panel, monkeypatch, error):
+def test_other_buttons_are_off_during_work_and_back_after_a_failure(panel, monkeypatch, error):
     during = []
 
     def fail(*args, **options):
@@ -73,5 +73,5 @@ def test_buttons_are_off_during_work_and_back_after_a_failure(panel, monkeypatch
 
     monkeypatch.setattr(widgets, "grade", fail)
     press(panel, "Sample")
-    assert during == [True] * 4 and not any(button.disabled for button in panel.buttons.values())
+    assert during == [False, True, True, True] and not any(button.disabled for button in panel.buttons.values())
     assert "&lt;b&gt;" in panel.status.value

@@ -8,6 +8,7 @@ __all__ = ['Playground', 'playground']
 # %% ../../nbs/api/apps/playground.ipynb #4f9ac737
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import ipywidgets as widgets
@@ -23,8 +24,9 @@ from ..llm.models import Model, ModelLike
 from ..llm.pairs import pair
 from ..losses import divergence
 from ..settings import make_settings
-from ..views.frame import escape
-from ..views.trace import trace_html
+from ..views.frame import escape, fragment
+from ..views.tokens import shown_nats
+from ..views.trace import TOKEN_ASSETS, trace_parts
 
 # %% ../../nbs/api/apps/playground.ipynb #ece8754d
 class _Controls(widgets.VBox):
@@ -42,7 +44,7 @@ class _Controls(widgets.VBox):
         self.rate.readout_format = ".1e"
         self.buttons = {name: widgets.Button(description=name, layout={"width": "100px"}) for name in actions}
         for name, button in self.buttons.items():
-            button.on_click(lambda _, action=actions[name]: self._work(action))
+            button.on_click(lambda pressed, action=actions[name]: self._work(pressed, action))
         self.buttons["Teach"].button_style = "primary"
         self.status, self.view = widgets.HTML(), widgets.Output()
         self.status.add_class("mathjax_ignore").add_class("tex2jax_ignore")
@@ -51,10 +53,10 @@ class _Controls(widgets.VBox):
         super().__init__([self.prompt, self.answer, self.note, *controls, self.status, self.view])
         self.layout.max_width = "920px"
 
-    def _work(self, action: Callable[[], str]) -> None:
-        "Run `action` with the buttons off. A callback's traceback would go to a log that nobody reads."
+    def _work(self, pressed: widgets.Button, action: Callable[[], str]) -> None:
+        "Run `action` with the other buttons off. A callback's traceback would go to a log that nobody reads."
         for button in self.buttons.values():
-            button.disabled = True
+            button.disabled = button is not pressed
         self.status.value = "Working…"
         try:
             self.status.value = escape(action())
@@ -78,6 +80,13 @@ def _updates(teacher: Model, student: Model, optimizer: torch.optim.Optimizer, t
         yield optimizer.step()
 
 # %% ../../nbs/api/apps/playground.ipynb #2482bbfc
+def _at_beta(trace: Trace, beta: float) -> Trace:
+    if beta == trace.beta:
+        return trace
+    scale = beta * (1 - beta) or 1
+    return replace(trace, beta=beta, divergence=[nats * scale for nats in trace.by_beta[trace.betas.index(beta)]])
+
+
 class _Readings(_Controls):
     student: Model
     traces: dict[str, Trace]
@@ -96,13 +105,23 @@ class _Readings(_Controls):
 
     def _show(self, trace: Trace) -> None:
         "Add `trace` to the view, beside the earlier readings of the same answer."
-        subject = trace.prompt, trace.token_ids, trace.note, trace.beta
+        subject = trace.prompt, trace.token_ids, trace.note
         kept = list(self.traces.items()) if subject == self._subject else []
         label = f"after {self._taught} update{'s' * (self._taught > 1)}" if self._taught else "untaught"
         self.traces = dict([*kept[:1], *kept[1:][-10:], (label, trace)])
         self._subject = subject
-        html = trace_html(self.traces, start=-1)
+        self._draw()
+
+    def _draw(self) -> None:
+        self.traces = {label: _at_beta(trace, round(self.beta.value, 1)) for label, trace in self.traces.items()}
+        body, data = trace_parts(self.traces, start=-1)
+        html = fragment("tokens", body, data | {"panel": self.model_id}, assets=TOKEN_ASSETS)
         self.view.outputs = ({"output_type": "display_data", "data": {"text/html": html}, "metadata": {}},)
+
+    def _beta_moved(self, _: object) -> None:
+        if self.traces:
+            self._draw()
+            self.status.value = f"Shown at β = {self.beta.value:.1f}. Teach lowers this divergence."
 
 # %% ../../nbs/api/apps/playground.ipynb #35881447
 class Playground(_Readings):
@@ -118,6 +137,7 @@ class Playground(_Readings):
         note = teacher.note if isinstance(teacher.note, str) else ""
         super().__init__(prompt, answer, note, self._settings.learning_rate, actions)
         self._reset()
+        self.beta.observe(self._beta_moved, "value")
 
     def _sample(self) -> str:
         self._seed += 1
@@ -147,8 +167,10 @@ class Playground(_Readings):
             next(updates)
             self._taught += 1
         self._show(after := self._read(before.token_ids))
-        was, now = (sum(trace.divergence) / len(trace.divergence) for trace in (before, after))
-        return f"Mean divergence went from {was:.3f} to {now:.3f} nats." + " Try a lower rate." * (now > was)
+        was, now = (fmean(shown_nats(trace)) for trace in (before, after))  # as the view has it
+        digits = 2 if abs(now - was) >= 0.01 else 4
+        advice = " Try a lower rate." * (now > was)
+        return f"Mean divergence went from {was:.{digits}f} to {now:.{digits}f} nats a token.{advice}"
 
     def _reset(self) -> str:
         self.student = trainable(self._original, self._settings.lora_rank, seed=0)

@@ -1,6 +1,6 @@
 // The token view's controls. Python has drawn the answer and the panel; this moves them.
 const { frames, spans, betas, full } = data;
-const state = { frame: data.start, stop: data.stop, signal: data.signal, at: data.worst };
+const state = { frame: data.start, stop: data.stop, signal: data.signal, at: data.worst, pinned: false };
 const find = (selector) => root.querySelector(selector);
 const answer = find(".od-answer");
 const tokens = [...answer.querySelectorAll(".od-token")];
@@ -8,6 +8,21 @@ const spanOf = spans.flatMap(([start, end], index) => Array(end - start).fill(in
 const count = spanOf.length;
 const byWords = Boolean(frames[0].marks);
 const entry = byWords ? "Word" : "Token";
+
+// A panel, such as the playground, owns β and replaces its view at every change. Each view takes over from the last.
+if (data.panel) {
+  const last = (globalThis.odPanels ??= {})[data.panel];
+  globalThis.odPanels[data.panel] = Object.assign(state, { text: answer.textContent });
+  if (last) Object.assign(state, { signal: last.signal, focus: last.focus });
+  if (last?.text === state.text) Object.assign(state, { at: Math.min(last.at, count - 1), pinned: last.pinned });
+  const nameOf = (control) => control.getAttribute("aria-label") ?? control.textContent;
+  root.addEventListener("focusin", (event) => (state.focus = nameOf(event.target)));
+  root.addEventListener("focusout", () => queueMicrotask(() => root.isConnected && (state.focus = null)));
+  requestAnimationFrame(() => {
+    const control = [...root.querySelectorAll("button, input, [tabindex]")].find((each) => nameOf(each) === state.focus);
+    if (document.activeElement?.contains(root)) control?.focus({ preventScroll: true }); // unless it went elsewhere
+  });
+}
 
 const signed = (value) => (value < -0.005 ? "−" : value >= 0.005 ? "+" : "") + Math.abs(value).toFixed(2);
 const percent = (chance) => (chance < 0.001 ? "<0.1%" : (100 * chance).toFixed(chance < 0.0995 ? 1 : 0) + "%");
@@ -65,7 +80,7 @@ const ticks = el("div", { class: "od-ticks od-number" });
 find(".od-key").replaceWith(
   byWords ? "" : el("div", { class: "od-controls" },
     switcher("What the colours show", signals, state.signal, set("signal")),
-    el("label", { class: "od-beta" }, "β", betaInput, betaOutput)),
+    data.panel ? "" : el("label", { class: "od-beta" }, "β", betaInput, betaOutput)),
   el("div", { class: "od-legend" }, meaning, el("div", { class: "od-scale" }, ramp, ticks)),
 );
 
@@ -86,8 +101,10 @@ if (data.writes) {
 }
 
 const stepper = (text, label, by) =>
-  el("button", { type: "button", "aria-label": label, onclick: () => select(state.at + by, true) }, text);
-find(".od-heading").append(stepper("‹", `Previous ${entry.toLowerCase()}`, -1), stepper("›", `Next ${entry.toLowerCase()}`, 1));
+  el("button", { type: "button", "aria-label": label, onclick: () => pin(state.at + by) }, text);
+const pinButton = el("button", { type: "button", class: "od-pin", "aria-label": `Pin this ${entry.toLowerCase()}`, onclick: togglePin },
+  svg("svg", { viewBox: "0 0 12 16", "aria-hidden": true }, svg("path", { d: "M3 1.5h6l-1 1v4l3 3H1l3-3v-4zM6 9.5V15" })), el("span"));
+find(".od-heading").append(pinButton, stepper("‹", `Previous ${entry.toLowerCase()}`, -1), stepper("›", `Next ${entry.toLowerCase()}`, 1));
 find(".od-heading").setAttribute("aria-live", "polite");
 const table = find("tbody");
 const blankRow = table.rows[0].cloneNode(true);
@@ -143,6 +160,9 @@ function select(at, reveal = false) {
   state.at = at = clamp(at, 0, count - 1);
   const token = tokens[spanOf[at]];
   token.setAttribute("aria-selected", true);
+  answer.classList.toggle("od-pinned", state.pinned);
+  pinButton.setAttribute("aria-pressed", state.pinned);
+  pinButton.lastChild.textContent = state.pinned ? "Pinned" : "Pin";
   const { values, limit, unit } = reading();
   const rows = frames[state.frame].rows[at];
   const [start, end] = spans[spanOf[at]];
@@ -161,6 +181,15 @@ function select(at, reveal = false) {
   if (reveal && hidden) answer.scrollTop = token.offsetTop - answer.clientHeight / 2;
 }
 
+// The pointer only passes over tokens. One that is chosen on purpose is pinned, and stays while the pointer moves on.
+function pin(at, pinned = true) {
+  state.pinned = pinned;
+  select(at, true);
+}
+function togglePin() {
+  pin(state.at, !state.pinned);
+}
+
 // The token one line up or down that lies nearest to the chosen one.
 function onNextLine(direction) {
   const boxes = tokens.map((token) => token.getClientRects()[0] ?? token.getBoundingClientRect());
@@ -173,11 +202,25 @@ function onNextLine(direction) {
   return nearest === Infinity ? state.at : spans[distances.indexOf(nearest)][0];
 }
 
-function point(event) {
+// The position under the pointer. Of several tokens that make one character, it is the one with the largest value.
+function under(event) {
   const index = tokens.indexOf(event.target.closest(".od-token") ?? event.target.closest(".od-gap")?.nextSibling);
-  if (index < 0 || index === spanOf[state.at]) return;
+  if (index < 0) return null;
+  if (index === spanOf[state.at]) return state.at;
   const sizes = reading().values.slice(...spans[index]).map(Math.abs);
-  select(spans[index][0] + sizes.indexOf(Math.max(...sizes)));
+  return spans[index][0] + sizes.indexOf(Math.max(...sizes));
+}
+
+function onmousemove(event) {
+  const at = state.pinned ? null : under(event);
+  if (at !== null && at !== state.at) select(at);
+}
+
+function onclick(event) {
+  const at = under(event);
+  if (at === null) return;
+  state.pinned = !state.pinned || at !== state.at;
+  select(at);
 }
 
 function onkeydown(event) {
@@ -190,14 +233,18 @@ function onkeydown(event) {
     Home: () => 0,
     End: () => count - 1,
   };
-  if (!moves[event.key] || event.altKey || event.metaKey) return;
+  if (event.altKey || event.metaKey) return;
+  if (moves[event.key]) pin(moves[event.key]());
+  else if (["Enter", " "].includes(event.key) && !event.shiftKey && !event.ctrlKey) togglePin();
+  else if (event.key === "Escape" && state.pinned) togglePin();
+  else return;
   event.preventDefault();
-  select(moves[event.key](), true);
+  event.stopPropagation();
 }
 
-const help = "The answer. Arrow keys move between its tokens.";
-fill(answer, { tabindex: 0, role: "listbox", "aria-label": help, onmousemove: point, onclick: point, onkeydown }, []);
+const help = "The answer. Arrow keys move between its tokens, Enter pins one and Escape unpins it.";
+fill(answer, { tabindex: 0, role: "listbox", "aria-label": help, onmousemove, onclick, onkeydown }, []);
 for (const token of tokens) token.setAttribute("role", "option");
-find(".od-models").prepend("Hover, tap or use the arrow keys. ");
+find(".od-models").prepend(`Hover or use the arrow keys. A click or tap pins a ${entry.toLowerCase()}, and a second unpins it. `);
 paint();
 requestAnimationFrame(() => select(state.at, true));

@@ -7,7 +7,7 @@ from helpers import random_model
 from made_up_tokenizers import bpe_tokenizer
 from playwright.sync_api import expect
 
-from odistill import grade, tiny
+from odistill import grade, playground, tiny
 from odistill.views.trace import trace_html
 
 HOSTILE = '<think>\n$x$ `a` &amp; </script><img src=x onerror="boom()"><!--\t  🙂 日本\nשלום עולם'
@@ -73,6 +73,40 @@ def test_touch_on_a_phone(show, trace):
     page.get_by_label("Next token").tap()
     assert position(page) == tapped + 1
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def pinned(view):
+    "Whether a token is pinned, once the button and the token's outline are seen to agree."
+    pressed = view.get_by_label("Pin this token").get_attribute("aria-pressed") == "true"
+    expect(view.locator('.od-token[aria-selected="true"]')).to_have_css("outline-style", "solid" if pressed else "none")
+    return pressed
+
+
+def test_a_clicked_token_stays_on_the_way_to_the_slider(show, trace):
+    page = show(trace.to_html())
+    tokens = page.locator(".od-token")
+    tokens.nth(5).click()
+    tokens.nth(150).hover()
+    page.get_by_label("β").click()
+    assert pinned(page) and position(page) == 5 and value(page) == pytest.approx(trace.by_beta[5][5], abs=0.011)
+    unpinners = [tokens.nth(9).click, page.get_by_label("Pin this token").click, lambda: page.keyboard.press("Escape")]
+    for unpin in unpinners:
+        tokens.nth(9).click()
+        assert pinned(page) and position(page) == 9
+        unpin()
+        tokens.nth(12).hover()
+        assert not pinned(page) and position(page) == 12
+
+
+def test_keys_and_fingers_pin_too(show, trace):
+    page = show(trace.to_html())
+    for key, expected in [("Enter", True), ("Space", False), ("Home", True), ("Escape", False)]:
+        page.locator(".od-answer").press(key)
+        assert pinned(page) == expected
+    page = show(trace.to_html(), phone=True)
+    for index, expected in [(20, True), (60, True), (60, False)]:
+        page.locator(".od-token").nth(index).tap()
+        assert pinned(page) == expected and abs(position(page) - index) <= 1
 
 
 def test_beta_recolours_on_a_fixed_scale(show, trace):
@@ -168,6 +202,27 @@ def test_the_hosts_theme_wins_over_the_systems(show, trace, dark):
         expect(page.locator(".od-tokens")).to_have_css("background-color", backgrounds[not dark])
 
 
+def test_a_playgrounds_view_takes_over_from_the_last(show, pair):
+    panel, other = (playground(**pair, prompt="Hi", answer="The cat sat.") for _ in range(2))
+    page = show("<main></main>")
+
+    def press(panel, name):
+        panel.buttons[name].click()
+        draw = "(main, html) => main.replaceChildren(document.createRange().createContextualFragment(html))"
+        page.locator("main").evaluate(draw, panel.view.outputs[0]["data"]["text/html"])
+        return page.locator('[aria-label="What the colours show"] [aria-pressed="true"]').inner_text()
+
+    press(panel, "Grade")
+    at = (position(page) + 3) % 10
+    page.get_by_role("button", name="Advantage").click()
+    page.locator(".od-token").nth(at).click()
+    assert press(panel, "Teach") == "Advantage" and pinned(page) and position(page) == at
+    expect(page.locator(".od-answer")).to_be_focused()
+    panel.answer.value = "A dog ran off."
+    assert press(panel, "Grade") == "Advantage" and not pinned(page)
+    assert press(other, "Grade") == "Divergence"
+
+
 def test_the_playground_in_jupyterlab(browser, lab, tmp_path, pair):
     tiny.teacher(), tiny.student()  # train them here if need be, not while the browser waits
     saved = grade("Is $x$ more than $y$?", "It is $x$.", **pair)
@@ -201,11 +256,31 @@ def test_the_playground_in_jupyterlab(browser, lab, tmp_path, pair):
     sample.click()
     shows(".widget-vbox .od-live", "Mean")
     expect(panel.get_by_label("Answer", exact=True)).to_have_value(re.compile("Take"))
-    teach.click()
+    panel.locator(".od-token").nth(2).click()
+    panel.get_by_role("button", name="Advantage").click()
+    teach.press("Enter")
     shows(".widget-vbox .od-live", "after 1 update")
-    after = value(panel)
+    expect(sample).to_be_enabled()
+    expect(teach).to_be_focused()
+    expect(panel.get_by_role("button", name="Advantage")).to_have_attribute("aria-pressed", "true")
+    assert pinned(panel) and position(panel) == 2
+
+    panel.get_by_role("button", name="Divergence").click()
+    assert panel.get_by_text("β", exact=True).count() == 1
+    panel.get_by_role("slider").first.press("ArrowLeft")
+    shows(".widget-vbox .od-live", "Mixed divergence")
+    panel.get_by_role("slider").first.press("ArrowRight")
+    shows(".widget-vbox .od-live", "Reverse KL")
+    panel.locator(".od-answer").press("Escape")
+    expect(panel.locator(".od-answer")).to_be_focused()  # JupyterLab would take it for the cell
+    assert not pinned(panel)
+
+    def mean():
+        return float(re.search(r"Mean: ([\d.]+) ", panel.locator(".od-meaning").inner_text())[1])
+
+    after = mean()
     panel.get_by_role("button", name="untaught").click()
-    assert value(panel) > after
+    assert mean() > after
 
     panel.locator(".od-answer").press("Home")
     page.keyboard.press("ArrowRight")
