@@ -4,16 +4,18 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from io import BytesIO
 
 import pytest
+from helpers import random_model
 from made_up_runs import HOSTILE, made_up_run
 
-from odistill import OdistillError, compare_runs
+from odistill import OdistillError, compare_runs, grade
 from odistill.train.hooks import LivePlot
 from odistill.views.charts import charts, draw
 from odistill.views.figures import plot_runs
-from odistill.views.run import run_html
+from odistill.views.run import key_figures, run_html
 
 ODD_RUNS = {
     "no steps": {"history": [], "validations": [], "best_step": None, "finished": False},
@@ -98,6 +100,48 @@ def test_after_means_the_student_that_was_kept():
 def test_an_unfinished_run_says_so():
     html = run_html(made_up_run(steps=12, finished=False, settings={"steps": 40}))
     assert "12 of 40" in html and "has not finished" in html
+
+
+@pytest.mark.parametrize("best_step", [None, 0])  # 0 is what the folder of a killed run may say
+def test_a_run_that_stopped_before_it_validated_has_no_score(best_step):
+    run = made_up_run(steps=7, finished=False, best_step=best_step)
+    html = visible(run_html(run))
+    assert "validation" not in key_figures(run) and "<b>10%" not in html and "10% → 10%" not in html
+    assert "Only the starting student has been validated, at 10%" in html and "kept" not in html
+    assert "10%" not in repr(compare_runs({"stopped": run}))
+
+
+@pytest.mark.parametrize(
+    "best_step, figures",
+    [
+        (None, {"validation": "10% → 86% (step 20)"}),
+        (0, {"validation": "10% → 86% (step 20)"}),
+        (20, {"validation": "10% → 86% (step 20)"}),
+        (10, {"validation": "10% → 72% (step 10)", "at the end": "86% (step 20)"}),
+    ],
+)
+def test_a_stopped_runs_scores_name_their_steps(best_step, figures):
+    found = key_figures(made_up_run(steps=25, finished=False, best_step=best_step))
+    assert {name: found[name] for name in ("validation", "at the end") if name in found} == figures
+
+
+def test_each_run_of_a_comparison_has_its_kept_step_marked():
+    runs = [made_up_run(best_step=10), made_up_run(best_step=None), made_up_run(best_step=30)]
+    kept = chart("Validation", *runs, against="tokens").kept
+    assert kept == [[(1000, runs[0].validations[1]["value"])], [], [(3000, runs[2].validations[3]["value"])]]
+    assert draw(charts(runs))[0].count('class="od-halo"') == 2
+
+
+@pytest.mark.parametrize("kept, token", [(10, 2), (20, 3), (0, 3), (None, 3)])
+def test_a_watched_prompt_opens_on_the_token_that_changes_most(kept, token, monkeypatch):
+    trace, frames = grade("Hi", "ab", teacher=random_model(seed=1), student=random_model(seed=2)), []
+    for step, nats in {0: [5.0, 3.0, 4.0], 10: [5.0, 1.0, 3.5], 20: [4.9, 2.0, 0.0]}.items():
+        stage = replace(trace, divergence=nats, by_beta=[nats] * len(trace.betas))
+        frames.append({"step": step, "writes": "ab", "trace": stage.to_dict()})
+    monkeypatch.setattr("odistill.views.run._MOST_WATCHED_TOKENS", 1)  # room for the two ends alone
+    html = run_html(made_up_run(steps=20, best_step=kept, watched=[{"prompt": "Hi", "frames": frames}]))
+    assert f"Token {token}: " in visible(html)
+    assert re.findall(r'"label":"step (\d+) \(kept\)"', html) == ([] if kept is None else [str(kept)])
 
 
 def test_the_teachers_cut_off_answers_are_counted():

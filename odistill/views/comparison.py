@@ -34,7 +34,7 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         figures = [key_figures(run) for run in self.runs.values()]
-        columns = [*max(figures, key=len)]
+        columns = [*dict.fromkeys(name for each in sorted(figures, key=len, reverse=True) for name in each)]
         rows = (
             [f'<svg class="od-key" style="{stroke(index)}"><path d="M0 4H18"/></svg>{shortened(name)}']
             + [figures[index].get(column, "–") for column in columns]

@@ -15,28 +15,33 @@ from ..data.usage import total_usage, usage_text
 from ..engine.traces import Trace
 from ..llm.notes import ROW_NOTES, note_summary
 from ..methods import METHODS
-from .charts import PHASES, are_shares, charts, draw, is_number, number, phases, stroke, total
+from .charts import PHASES, are_shares, charts, draw, is_number, kept_step, number, phases, stroke, total
 from .frame import escape, fragment, save_page
 from .tables import Cell, duration, html_table
-from .trace import trace_html
+from .tokens import labelled, shown_nats
+from .trace import TOKEN_ASSETS, trace_parts
 
 # %% ../../nbs/api/views/run.ipynb #a7b8746f
 def _before_and_after(run: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    "The first validation, and that of the student which the run kept."
-    kept = [entry for entry in run.validations if entry["step"] == run.best_step]
+    "The first validation, and that of the student which the run kept, or a stopped run's latest if it kept step 0."
+    kept = [entry for entry in run.validations if entry["step"] == kept_step(run) and (run.finished or entry["step"])]
     return run.validations[0], (kept or run.validations)[-1]
+
+
+def _score(run: Any, validation: Mapping[str, Any], dated: bool = False) -> str:
+    step = f" (step {validation['step']:,})" if dated and validation["step"] != len(run.history) else ""
+    return number(validation.get("value"), are_shares(run.validations)) + step
 
 
 def key_figures(run: Any) -> dict[str, str]:
     "The few numbers that sum up a run."
     figures = {}
-    if run.validations:
+    if run.validations and (run.finished or run.validations[-1]["step"]):
         before, after = _before_and_after(run)
-        ends = [before] if after is before else [before, after]
-        figures["validation"] = " → ".join(number(end.get("value"), are_shares(run.validations)) for end in ends)
+        start = "" if after is before else f"{_score(run, before)} → "
+        figures["validation"] = start + _score(run, after, dated=len(run.validations) > 1)
         if after is not (last := run.validations[-1]):
-            figures["validation"] += f" (step {after['step']:,})"
-            figures["at the end"] = number(last.get("value"), are_shares(run.validations))
+            figures["at the end"] = _score(run, last, dated=True)
     planned = run.settings.get("steps")
     figures["steps"] = f"{len(run.history):,}" + (f" of {planned:,}" if is_number(planned) and not run.finished else "")
     figures["answer tokens"] = f"{total(run.history, 'tokens'):,.0f}"
@@ -56,8 +61,10 @@ def _headline(run: Any) -> str:
         if model
     )
     notes = [] if run.finished else ["This run has not finished."]
-    if run.best_step is not None and run.best_step != len(run.history):
-        kept = f"step {run.best_step:,}" if run.best_step else "before training"
+    if run.validations and "validation" not in key_figures(run):
+        notes[0] += f" Only the starting student has been validated, at {_score(run, run.validations[0])}."
+    if (step := kept_step(run)) not in (None, len(run.history)):
+        kept = f"step {step:,}" if step else "before training"
         notes.append(f"The student from {kept} validated best, and is the one kept.")
     title = METHODS[run.method].title if run.method in METHODS else run.method
     tiles = (
@@ -129,7 +136,12 @@ def _answers(run: Any) -> str:
     )
 
 # %% ../../nbs/api/views/run.ipynb #7d6ec8b7
-def _watched(watched: Mapping[str, Any]) -> str:
+def _most_changed(before: Trace, after: Trace) -> int:
+    was, now = (trace.advantage if trace.words else shown_nats(trace) for trace in (before, after))
+    return max(range(len(was)), key=lambda at: (abs(now[at] - was[at]), before.divergence[at]))
+
+
+def _watched(watched: Mapping[str, Any], kept: int | None) -> str:
     "One prompt's slider. A long answer gets fewer stops, evenly spread, to keep the page light."
     frames, turns = watched["frames"], watched.get("messages", [])[:-1]
     earlier = "".join(f'<div class="od-note">{escape(t["role"])}: {shortened(t["content"])}</div>' for t in turns)
@@ -140,9 +152,14 @@ def _watched(watched: Mapping[str, Any]) -> str:
         return f"{earlier}<p>{shortened(watched['prompt'])}</p>{table}"
     stops = max(2, _MOST_WATCHED_TOKENS // max(1, len(Trace.from_dict(frames[0]["trace"]).tokens)))
     if len(frames) > stops:
-        frames = [frames[round(stop * (len(frames) - 1) / (stops - 1))] for stop in range(stops)]
-    traces = {f"step {frame['step']}": Trace.from_dict(frame["trace"]) for frame in frames}
-    return earlier + trace_html(traces, writes=[frame["writes"] for frame in frames])
+        spread = {round(stop * (len(frames) - 1) / (stops - 1)) for stop in range(stops)}
+        frames = [frame for index, frame in enumerate(frames) if index in spread or frame["step"] == kept]
+    traces = {frame["step"]: Trace.from_dict(frame["trace"]) for frame in frames}
+    end = min(traces, key=lambda step: abs(step - kept)) if kept else 0  # the kept step may fall between two stops
+    at = _most_changed(traces[min(traces)], traces[end or max(traces)])
+    stages = {f"step {step}" + " (kept)" * (step == kept): trace for step, trace in traces.items()}
+    parts = trace_parts(labelled(stages), [frame["writes"] for frame in frames], at=at)
+    return earlier + fragment("tokens", *parts, assets=TOKEN_ASSETS)
 
 
 _MARKS = {"truncated": "cut off", "refused": "refused", "dropped": "dropped"}
@@ -177,7 +194,7 @@ def run_html(run: Any) -> str:
         _headline(run),
         curves,
         _section("Time by phase", _time_by_phase(run)),
-        *(_section("A watched prompt", _watched(watched)) for watched in run.watched),
+        *(_section("A watched prompt", _watched(watched, kept_step(run))) for watched in run.watched),
         _section("Validation answers", _answers(run)),
         f'<div class="od-section">{_teacher_answers(run.teacher_answers)}{_settings(run)}</div>',
     ]

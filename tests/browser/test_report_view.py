@@ -1,3 +1,4 @@
+import pytest
 from made_up_runs import HOSTILE, made_up_run
 from playwright.sync_api import expect
 
@@ -22,6 +23,14 @@ def test_hovering_reads_a_step(show):
     expect(page.locator(".od-tip > div")).to_have_text(["step 10", number(run.history[9]["loss"])])
     page.mouse.move(0, 0)
     expect(page.locator(".od-tip")).to_have_count(0)
+
+
+def test_the_kept_step_is_marked_on_the_validation_curve(show):
+    chart = plot(show(run_html(made_up_run(best_step=10))), "Validation")
+    box, rule, halo = (part.bounding_box() for part in (chart, chart.locator(".od-kept"), chart.locator(".od-halo")))
+    assert [rule["x"], halo["x"] + halo["width"] / 2] == pytest.approx([box["x"] + box["width"] / 4] * 2, abs=1)
+    label = chart.locator(".od-kept").evaluate("rule => getComputedStyle(rule, '::before').content")
+    assert label == '"kept: step 10"'
 
 
 def test_keys_walk_along_a_curve(show):
