@@ -2,7 +2,7 @@
 const { steps, batch_size: batchSize } = data.recipe;
 const PATHS = { off: "Off-policy", on: "On-policy" };
 const VERDICTS = { right: "✓ right", bluffs: "✗ a bluff", neither: "– no proper answer" };
-const INVITATION = "Two copies of one student look for a ball under four cups, and often bluff. Press Play to train them.";
+const INVITATION = "Two copies of one student hunt for a ball under four cups. Both bluff, saying Yes to a wrong cup. Press Play.";
 const HOTTEST = 8; // nats of surprise
 const settings = { beta: data.recipe.beta, share: 1 };
 const state = { history: [], earlier: [], game: data.game, playing: false };
@@ -107,7 +107,7 @@ function setPlaying(turn) {
 function summary() {
   const [{ off, on }, done] = [state.history.at(-1), state.history.length - 1];
   if (!done) return INVITATION;
-  const scores = `off-policy wins ${percent(off.right)} of the games, and on-policy ${percent(on.right)}`;
+  const scores = `off-policy is right in ${percent(off.right)} of the games, and on-policy in ${percent(on.right)}`;
   return `After ${done} step${done > 1 ? "s" : ""}, ${scores}.${finished() ? " Move a slider and play again." : ""}`;
 }
 
@@ -157,8 +157,8 @@ function drawScores() {
   earlierKey.hidden = !state.earlier.length;
   for (const path in PATHS) {
     const { slips, loss } = state.history.at(-1)[path];
-    const seen = `${slips} of its last ${batchSize} training answers had a wrong try`;
-    batches[path].textContent = slips === undefined ? "Not trained yet" : `${seen}. Loss ${loss.toFixed(2)}`;
+    const seen = `Last batch: ${slips} of ${batchSize} had a wrong try`;
+    batches[path].textContent = slips === undefined ? "Not trained yet" : `${seen}, loss ${loss.toFixed(2)}`;
   }
 }
 
@@ -222,7 +222,7 @@ function markedAnswer(label, student) {
 const playButton = fill(button("Play", () => (state.playing ? pause() : play())), { class: "od-play" }, []);
 const counter = el("span", { class: "od-counter od-number" }, `step 0 of ${steps}`);
 const status = el("p", { class: "od-status", role: "status" }, INVITATION);
-const charts = [chart("right", "Games won"), chart("bluffs", "Bluffs")];
+const charts = [chart("right", "Right answers"), chart("bluffs", "Bluffs")];
 const key = (kind, label) => el("span", {}, svg("svg", { class: "od-key" }, svg("path", { class: kind, d: "M1 4H18" })), label);
 const earlierKey = fill(key("od-on od-earlier", "on-policy, last run"), { hidden: "" }, []);
 const [question, note] = [el("b", { class: "od-question" }), el("span", { class: "od-teacher" })];
@@ -252,18 +252,18 @@ root.querySelector(".od-still").replaceWith(
   el("div", { class: "od-controls" },
     el("div", { class: "od-buttons" }, playButton, button("Step", () => pause(step)), button("Reset", () => pause(reset)), counter),
     el("div", { class: "od-sliders", role: "group", "aria-label": "Settings of the on-policy student" },
-      slider("beta", "β", betaMeaning), slider("share", "Own answers", percent))),
+      el("span", { class: "od-label" }, "On-policy's settings"), slider("beta", "β", betaMeaning), slider("share", "Own answers", percent))),
   status,
   el("div", { class: "od-charts" }, ...charts.map(({ node }) => node)),
   el("div", { class: "od-keys od-note" },
     key("od-off", "off-policy"), key("od-on", "on-policy"), earlierKey, el("span", {}, `on ${data.test.length} games that neither trains on`)),
   el("div", { class: "od-game" },
-    el("div", {}, question, el("div", { class: "od-note" }, "Only the teacher is told: ", note)), button("Another game", () => queue(anotherGame))),
+    el("div", {}, question, el("div", { class: "od-note" }, "A student tries a cup and follows the ball through the swaps. Only the teacher is told: ", note)), button("Another game", () => queue(anotherGame))),
   el("div", { class: "od-cards" },
     card("off", PATHS.off, "copies the teacher's answers", marked.off.node, batches.off),
     card("on", PATHS.on, "has its own answers graded", marked.on.node, batches.on)),
   el("div", { class: "od-keys od-note" },
-    el("span", {}, "The teacher's marks: expected", el("i", { class: "od-ramp" }), `surprised (${HOTTEST} nats or more)`),
+    el("span", {}, "Teacher's marks: expected", el("i", { class: "od-ramp" }), "surprised"),
     el("span", {}, "Pick a token to see what each would write there.")),
   card("yours", "Your turn", "edit it, and the teacher grades it", el("div", { class: "od-cards" }, el("div", {}, editor, problem), marked.yours.node)),
 );

@@ -49,7 +49,9 @@ _PROGRAM = ["lab_network.js", "lab_training.js", "lab_worker.js"]
 def _contents(seed: int) -> tuple[str, dict[str, Any]]:
     "The page without its scripts, and their data."
     teacher, student, recipe = search.teacher(), search.student(), search.RECIPE
-    train, test = search.prompts(recipe["steps"] * recipe["batch_size"]), search.prompts(100, seed=7)
+    train, held_out = search.prompts(recipe["steps"] * recipe["batch_size"]), search.prompts(200, seed=7)
+    by_cup = [[game for game in held_out if search.start(game) == cup][:15] for cup in search.CUPS]
+    test = [game for games in zip(*by_cup, strict=True) for game in games]
     answers = student.ask(test, max_tokens=recipe["max_practice_tokens"])
     shown = max(range(len(test)), key=lambda number: search.bluffs(test[number], answers[number]))
     lines = {"A game": test[shown], "The teacher": teacher.ask(test[shown]), "The student at first": answers[shown]}
