@@ -81,6 +81,45 @@ def test_gradients_are_part_of_the_answer():
     assert "reversed" in verdict("reverse_kl", lambda teacher, student: kl(teacher, student).mean())  # two mistakes
 
 
+def reverse(teacher, student):
+    return (student.softmax(-1) * (student.log_softmax(-1) - teacher.detach().log_softmax(-1))).sum(-1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "mean, blamed",
+    [
+        (lambda kl: kl.mean().item(), "`.item()`"),
+        (lambda kl: torch.tensor(kl.mean().item()), "`.item()`"),
+        (lambda kl: (kl[0] + kl[1:].sum().item()) / 3, "`.item()`"),
+        (lambda kl: float(kl.mean()), "`float()`"),
+        (lambda kl: sum(kl.tolist()) / 3, "`.tolist()`"),
+        (lambda kl: kl.numpy().mean(), "NumPy"),
+        (lambda kl: kl.detach().numpy().mean(), "NumPy"),
+        (lambda kl: torch.tensor(list(kl)).mean(), "`torch.tensor()`"),
+        (lambda kl: kl.detach().mean(), "detach"),
+    ],
+)
+def test_a_lost_gradient_is_blamed_on_what_lost_it(mean, blamed):
+    said = verdict("reverse_kl", lambda teacher, student: mean(reverse(teacher, student)))
+    assert said.startswith("✗") and blamed in said and ("detach" in said) == (blamed == "detach")
+
+
+def test_looking_at_a_number_is_no_mistake():
+    def attempt(teacher, student):
+        print(reverse(teacher, student).mean().item())
+        return reverse(teacher, student).mean()
+
+    assert verdict("reverse_kl", attempt) == "✓ Correct."
+
+
+@pytest.mark.parametrize("padding", range(14))
+def test_a_long_value_is_cut_between_numbers(padding):
+    said = verdict("reverse_kl", lambda teacher, student: ["x" * padding, *[-1.23456e-07] * 50])
+    _, *numbers, end = said.partition("but gives")[2].split(", ")
+    assert set(numbers) == {"-1.23456e-07"} and len(numbers) < 20 and end == "…"
+
+
 def test_an_attempt_that_changes_its_arguments_spoils_nothing():
     verdict("batch_loss", lambda divergences: divergences.pop().zero_())
     assert verdict("batch_loss", lambda divergences: 7 / 4).startswith("✓")

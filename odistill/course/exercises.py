@@ -7,10 +7,13 @@ __all__ = ['verdict', 'print_verdict']
 
 # %% ../../nbs/api/course/exercises.ipynb #4edf0cf8
 import inspect
+import re
+import warnings
 from numbers import Real
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .solutions import EXERCISES, Cases, Exercise, Function
 from ..errors import OdistillError
@@ -43,9 +46,46 @@ def _same(given: Any, expected: Any) -> bool:
         return given.keys() == expected.keys() and all(_same(given[key], expected[key]) for key in expected)
     return bool(given == expected)
 
+# %% ../../nbs/api/course/exercises.ipynb #751326c1
+_EXITS = {"item": "`.item()`", "__float__": "`float()`, which `math` also calls,", "tolist": "`.tolist()`"}
+_EXITS |= {"numpy": "NumPy", "__array__": "NumPy", "tensor": "`torch.tensor()`"}
+
+
+class _Exits(TorchFunctionMode):
+    "Notes the last call that takes the numbers out of a tensor."
+
+    seen: str | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        parts = args[0] if args and isinstance(args[0], list | tuple) else args[:1]
+        if name in _EXITS and any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in parts):
+            self.seen = _EXITS[name]
+        return function(*args, **kwargs or {})
+
+
+def _lost(way_out: str) -> str:
+    return f"{way_out} keeps the number and drops its gradient. Stay with tensors and torch's functions to the end."
+
+# %% ../../nbs/api/course/exercises.ipynb #9220eb5b
+def _rounded(value: Any) -> Any:
+    value = _plain(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_rounded, value))
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def _brief(value: Any, limit: int) -> str:
+    return re.sub(rf"(?s)\A(.{{{limit},}}?)\s.+", r"\1 …", repr(_rounded(value)))
+
 # %% ../../nbs/api/course/exercises.ipynb #a8347a3c
 def _judge(task: Exercise, function: Function) -> str:
-    given, right = _behaviour(function, task.cases), _behaviour(task.solution, task.cases)
+    with _Exits() as exits, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*detach")  # torch's advice for those calls would lose the gradient too
+        given = _behaviour(function, task.cases)
+    right = _behaviour(task.solution, task.cases)
     if _same(given, right):
         return "✓ Correct."
     if all(result is None or result is ... for result in given[0]):
@@ -58,14 +98,16 @@ def _judge(task: Exercise, function: Function) -> str:
         return f"✗ {matches[0]}"
     for arguments, result, expected in zip(task.cases(), given[0], right[0], strict=True):
         if not _same(result, expected):
-            call = f"{task.solution.__name__}({', '.join(f'{_plain(x)!r:.120}' for x in arguments)})"
-            return f"✗ {call}\n  should give {_plain(expected)!r:.200}\n  but gives   {_plain(result)!r:.200}"
+            call = f"{task.solution.__name__}({', '.join(_brief(x, 120) for x in arguments)})"
+            return f"✗ {call}\n  should give {_brief(expected, 200)}\n  but gives   {_brief(result, 200)}"
     place = next(
         place for ours, theirs in zip(given[1], right[1], strict=True) for place in theirs
         if not _same(ours.get(place), theirs[place])
     )  # fmt: skip
     name = list(inspect.signature(task.solution).parameters)[place]
-    return f"✗ The value is right, but the gradient that reaches `{name}` is not. Look at what you detach."
+    wanted = any(gradients[place].any() for gradients in right[1] if place in gradients)
+    advice = _lost(exits.seen) if exits.seen and wanted else "Look at what you detach."
+    return f"✗ The value is right, but the gradient that reaches `{name}` is not. {advice}"
 
 
 def verdict(name: str, function: Function) -> str:
@@ -77,6 +119,8 @@ def verdict(name: str, function: Function) -> str:
     except NotImplementedError:
         return "… Not solved yet. Make the function return its answer, and run this cell again."
     except Exception as error:
+        if "detach().numpy()" in str(error):
+            return f"✗ {_lost('NumPy')}"
         return f"✗ Your function stopped with {type(error).__name__}: {error}"
 
 
