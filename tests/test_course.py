@@ -1,3 +1,5 @@
+import json
+
 import nbformat
 import pytest
 from nbformat.sign import NotebookNotary
@@ -39,6 +41,36 @@ def test_edits_are_kept_and_deleted_lessons_come_back(tmp_path):
     assert states == {edited.name: "edited", deleted.name: "new"} | {other.name: "unchanged" for other in others}
     assert edited.read_bytes() == mine
     assert deleted.read_bytes() == course.shipped_lessons()[1].read_bytes()
+
+
+def opened(notebook):
+    notebook.metadata.language_info = {"name": "python", "version": "3.99"}
+    notebook.cells[0].metadata.jupyter = {"source_hidden": True}
+
+
+def run_through(notebook):
+    notebook.cells.append(nbformat.v4.new_code_cell())  # Shift-Enter on the last cell
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.execution_count, cell.outputs = 7, [nbformat.v4.new_output("stream", text="other")]
+
+
+def annotated(notebook):
+    notebook.cells[0].source += " My note."
+
+
+@pytest.mark.parametrize("use, state", [(opened, "unchanged"), (run_through, "unchanged"), (annotated, "edited")])
+def test_only_a_change_of_text_is_an_edit(tmp_path, use, state):
+    path = tmp_path / next(iter(course.copy_lessons(tmp_path)))
+    use(notebook := nbformat.read(path, as_version=4))
+    path.write_text(mine := json.dumps(notebook), encoding="utf-8")
+    assert course.copy_lessons(tmp_path)[path.name] == state and path.read_text(encoding="utf-8") == mine
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff", b"[]", b"{}", b'{"cells": [1]}'])
+def test_a_file_that_is_no_notebook_is_kept(tmp_path, content):
+    (path := tmp_path / course.shipped_lessons()[0].name).write_bytes(content)
+    assert course.copy_lessons(tmp_path)[path.name] == "edited" and path.read_bytes() == content
 
 
 def test_only_notebooks_as_shipped_become_trusted(tmp_path, profile):

@@ -6,6 +6,7 @@
 __all__ = ['shipped_lessons', 'copy_lessons', 'sign_lessons', 'open_lessons']
 
 # %% ../../nbs/api/apps/lessons.ipynb #4b986a00
+import json
 import os
 import signal
 import subprocess
@@ -32,6 +33,14 @@ def shipped_lessons() -> list[Path]:
     raise OdistillError("This copy of odistill came without its lessons. Install it again from a checkout or a wheel.")
 
 # %% ../../nbs/api/apps/lessons.ipynb #1b9d0ef6
+def _cells(content: bytes) -> list[tuple[str, str]] | None:
+    try:
+        cells = [(cell["cell_type"], "".join(cell["source"]).rstrip()) for cell in json.loads(content)["cells"]]
+    except (ValueError, KeyError, TypeError):  # no notebook at all
+        return None
+    return [(kind, text) for kind, text in cells if text]
+
+
 def copy_lessons(folder: str | Path) -> dict[str, str]:
     "Copy the lessons that `folder` lacks. Says of each whether it is `new`, `unchanged` or `edited`."
     folder, states = Path(folder).expanduser(), {}
@@ -40,7 +49,7 @@ def copy_lessons(folder: str | Path) -> dict[str, str]:
         for lesson in shipped_lessons():
             copy, content = folder / lesson.name, lesson.read_bytes()
             if copy.exists():
-                states[lesson.name] = "unchanged" if copy.read_bytes() == content else "edited"
+                states[lesson.name] = "unchanged" if _cells(copy.read_bytes()) == _cells(content) else "edited"
                 continue
             partial = copy.with_name(f".{copy.name}.partial")  # half a file would pass for an edit
             partial.write_bytes(content)
