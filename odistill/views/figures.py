@@ -6,7 +6,7 @@
 __all__ = ['panels', 'plot_runs']
 
 # %% ../../nbs/api/views/figures.ipynb #cba02a3e
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from io import BytesIO
 from typing import Any
 
@@ -14,20 +14,40 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..errors import OdistillError
 from .charts import COLOURS, PHASES, charts, named_runs, phases
+from .drawings import figure_html
 
 # %% ../../nbs/api/views/figures.ipynb #3de9e802
 class _Figure(Figure):
+    alt: str | None = None
+    narrow: Callable[[], Figure] | None = None
+
+    def _repr_html_(self) -> str | None:
+        try:
+            return figure_html(self, self.alt, self.narrow)
+        except (TypeError, NotImplementedError):  # it holds something that cannot be copied, so the PNG shows
+            return None
+
     def _repr_png_(self) -> bytes:
         self.savefig(png := BytesIO(), format="png")
         return png.getvalue()
 
 
-def panels(count: int = 1, columns: int = 3, size: tuple[float, float] = (3.4, 2.6)) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int = 1,
+    columns: int = 3,
+    size: tuple[float, float] = (3.4, 2.6),
+    *,
+    alt: str | None = None,  # What the figure shows, in a sentence; by default, its titles, axes and series
+) -> tuple[Figure, list[Axes]]:
     "A figure of `count` plain panels, each `size` inches, that use the views' colours."
+    if not isinstance(alt, str | None):
+        raise OdistillError(f"alt must be text, not {type(alt).__name__}. Say in a sentence what the figure shows.")
     columns = min(columns, count)
     rows = -(-count // columns)
     figure = _Figure(figsize=(size[0] * columns, size[1] * rows), dpi=110, layout="constrained")
+    figure.alt = alt
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in axes:
         panel.set_prop_cycle(color=list(COLOURS.values()))

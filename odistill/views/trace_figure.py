@@ -9,7 +9,7 @@ __all__ = ['trace_figure']
 import re
 import textwrap
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from matplotlib import font_manager
@@ -22,6 +22,7 @@ from matplotlib.textpath import TextToPath
 from ..engine.traces import Trace, Word
 from .charts import COLOURS
 from .figures import panels
+from .stacking import NARROW
 from odistill.views.tokens import (
     CONTROLS,
     FULL,
@@ -60,6 +61,15 @@ def _write(axes: Axes, x: float, y: float, text: str, size: float = 9, weight: s
     axes.text(x, y + size * 0.35, text, fontproperties=_font(size, weight), parse_math=False, **style)
 
 
+def _page(axes: Axes) -> float:
+    "The figure's width in points."
+    return axes.get_xlim()[1]
+
+
+def _margin(axes: Axes) -> float:
+    return _MARGIN if _page(axes) == _WIDTH else 2
+
+
 def _clipped(text: str, room: float) -> str:
     while _width(text, 9) > room:
         text = text[:-2] + "…"
@@ -67,44 +77,52 @@ def _clipped(text: str, room: float) -> str:
 
 # %% ../../nbs/api/views/trace_figure.ipynb #294ac6ae
 def _draw_answer(axes: Axes, trace: Trace, marked: int, y: float) -> float:
-    x: float = _MARGIN
+    page, margin = _page(axes), _margin(axes)
+    x: float = margin
     for span in spans(trace):
         gap, token = leading_gap(trace.tokens[span[-1]])
         is_end = span.stop == len(trace.tokens) and not trace.truncated
         x, size = x + 4 * bool(gap or is_end), 9 if is_end else 13
         for line in re.findall(r".+\n?|\n", token):
             width = _width(spelled(line), size)
-            if x + width > _WIDTH - _MARGIN - 30 * bool(gap):  # early at a space, to keep words whole
-                x, y = _MARGIN, y + 27
+            if x + width > page - margin - 30 * bool(gap):  # early at a space, to keep words whole
+                x, y = margin, y + 27
             axes.add_patch(Rectangle((x, y - 10), width, 20, facecolor=to_rgba(_HEAT, shade(trace, span))))
             if marked in span:
                 axes.add_patch(Rectangle((x, y + 10), width, 2, facecolor=_INK))
             _write(axes, x, y, spelled(line), size, color=_INK)
-            x, y = (_MARGIN, y + 27) if line.endswith("\n") else (x + width, y)
+            x, y = (margin, y + 27) if line.endswith("\n") else (x + width, y)
     return y
 
 
 def _draw_choices(axes: Axes, trace: Trace, at: int, y: float) -> float:
-    rows, middle = choice_rows(trace.choices[at]), _WIDTH / 2
-    axes.add_patch(Rectangle((_MARGIN, y), _WIDTH - 2 * _MARGIN, 46 + 16 * len(rows), facecolor="#f5f6f8"))
-    _write(
-        axes, 32, y + 15, f"{unit(trace)} {at + 1}: {spelled(trace.choices[at][0].text)[:40]}", 10, "bold", color=_INK
-    )
-    _write(axes, _WIDTH - 32, y + 15, value_at(trace, at), 10, "bold", color=_INK, ha="right")
+    page, margin = _page(axes), _margin(axes)
+    rows, middle = choice_rows(trace.choices[at]), page / 2
+    axes.add_patch(Rectangle((margin, y), page - 2 * margin, 46 + 16 * len(rows), facecolor="#f5f6f8"))
+    is_wide, inset = page == _WIDTH, margin + 12
+    name = spelled(trace.choices[at][0].text)[: 40 if is_wide else 10]
+    _write(axes, inset, y + 15, f"{unit(trace)} {at + 1}: {name}", 10 if is_wide else 8, "bold", color=_INK)
+    _write(axes, page - inset, y + 15, value_at(trace, at), 10 if is_wide else 8, "bold", color=_INK, ha="right")
     _write(axes, middle, y + 31, "would write", ha="center")
     for n, (label, _, _, written) in enumerate(rows):
         if written:
-            axes.add_patch(Rectangle((26, y + 40 + 16 * n), _WIDTH - 52, 16, facecolor="white"))
-            _write(axes, 32, y + 48 + 16 * n, "written", 8)
+            axes.add_patch(Rectangle((margin + 6, y + 40 + 16 * n), page - 2 * margin - 12, 16, facecolor="white"))
+        if written and is_wide:
+            _write(axes, inset, y + 48 + 16 * n, "written", 8)
         weight = "bold" if written else "normal"
-        _write(axes, middle, y + 48 + 16 * n, _clipped(label, 84), 9, weight, color=_INK, ha="center")
+        _write(
+            axes, middle, y + 48 + 16 * n, _clipped(label, 84 if is_wide else 66), 9, weight, color=_INK, ha="center"
+        )
     for column, (role, colour, sign, side) in enumerate(
         [("Teacher", COLOURS["blue"], -1, "right"), ("Student", COLOURS["orange"], 1, "left")]
     ):
-        x = middle + 50 * sign
+        x = middle + (50 if is_wide else 40) * sign
         _write(axes, x, y + 31, role, 9, "bold", color=colour, ha=side)
         for n, (_, *chances, _) in enumerate(rows):
-            length, fill = 150 * sign * chances[column], to_rgba(colour, 0.4 if n == len(rows) - 1 else 1)
+            length, fill = (
+                (150 if is_wide else 52) * sign * chances[column],
+                to_rgba(colour, 0.4 if n == len(rows) - 1 else 1),
+            )
             axes.add_patch(Rectangle((x, y + 43 + 16 * n), length, 10, facecolor=fill))
             _write(axes, x + length + 4 * sign, y + 48 + 16 * n, percent(chances[column]), 8, ha=side)
     return y + 46 + 16 * len(rows)
@@ -115,7 +133,8 @@ def _signed(nats: float) -> tuple[float, ...]:
 
 
 def _draw_words(axes: Axes, trace: Trace, words: list[Word], marked: int, y: float) -> float:
-    x, room = float(_MARGIN), _WIDTH - 2 * _MARGIN
+    page, margin = _page(axes), _margin(axes)
+    x, room = float(margin), page - 2 * margin
     for at, word in enumerate(words):
         cuts = [pieces(cut) for cut in (word.student, word.teacher)]
         for cut in cuts:
@@ -123,7 +142,7 @@ def _draw_words(axes: Axes, trace: Trace, words: list[Word], marked: int, y: flo
                 cut[-2:] = ["…"]
         lengths = [sum(_width(piece, 9) + 5 for piece in cut) for cut in cuts]
         width = max(*lengths, _width(mark(trace, at), 8)) + 5
-        x, y = (_MARGIN, y + 54) if x + width > _MARGIN + room else (x, y)
+        x, y = (margin, y + 54) if x + width > margin + room else (x, y)
         axes.add_patch(Rectangle((x, y - 10), width, 46, facecolor=_signed(trace.advantage[at])))
         axes.add_patch(Rectangle((x, y + 36), width, 2 * (at == marked), facecolor=_INK))
         for row, (cut, length, colour) in enumerate(zip(cuts, lengths, ("orange", "blue"), strict=True)):
@@ -138,39 +157,55 @@ def _draw_words(axes: Axes, trace: Trace, words: list[Word], marked: int, y: flo
     return y + 26
 
 
-def _draw_key(axes: Axes, trace: Trace, y: float) -> None:
+def _draw_key(axes: Axes, trace: Trace, y: float) -> float:
+    page, margin = _page(axes), _margin(axes)
     title = f"Shade: divergence from the teacher in nats ({measure_name(trace.beta)})"
     stops = [(f"{nats}{'+' * (nats == FULL)}", _signed(-nats)) for nats in range(FULL + 1)]
     if trace.words:
         title = "Each word: the student's tokens, the teacher's, and its advantage in nats"
         stops = [(f"{nats:+}" if nats else "0", _signed(nats)) for nats in (-FULL, -2, 0, 2, FULL)]
-    _write(axes, _MARGIN, y + 19, title)
+    for line in textwrap.wrap(title, 100 if page == _WIDTH else 48):
+        _write(axes, margin, y + 19, line)
+        y += 0 if page == _WIDTH else 15
     for at, (name, colour) in enumerate(stops):
-        x = _WIDTH - _MARGIN - 26 * (len(stops) - at)
+        x = page - margin - 26 * (len(stops) - at)
         axes.add_patch(Rectangle((x, y + 12), 26, 14, facecolor=colour))
         _write(axes, x + 13, y + 19, name, 8, color=_INK, ha="center")
+    return y + 40
 
 # %% ../../nbs/api/views/trace_figure.ipynb #5cde087f
-def trace_figure(traces: Trace | Mapping[str, Trace]) -> Figure:
-    "The token view as a figure: each trace's answer, and its choices at the first trace's worst token."
-    frames = labelled(traces)
+def _draw(frames: Mapping[str, Trace], page: float) -> Any:
     first = next(iter(frames.values()))
     figure, (axes,) = panels()
     figure.set_layout_engine("none")
     axes.set_position((0, 0, 1, 1))
-    y = 8.0
-    for line in textwrap.wrap(first.prompt, 66, max_lines=4):
+    axes.set_xlim(0, page)
+    y, margin = 8.0, _margin(axes)
+    for line in textwrap.wrap(first.prompt, 66 if page == _WIDTH else 31, max_lines=4 if page == _WIDTH else 8):
         y += 17
-        _write(axes, _MARGIN, y, line.translate(CONTROLS), 12, "bold", color=_INK)
+        _write(axes, margin, y, line.translate(CONTROLS), 12, "bold", color=_INK)
     for label, trace in frames.items():
         if label:
             y += 24
-            _write(axes, _MARGIN, y, label, 10, "bold")
+            _write(axes, margin, y, label if page == _WIDTH else _clipped(label, 0.75 * page), 10, "bold")
         at, y = first.worst, y + 26
         y = _draw_words(axes, trace, trace.words, at, y) if trace.words else _draw_answer(axes, trace, at, y)
         y = _draw_choices(axes, trace, at, y + 22)
-    _draw_key(axes, first, y)
-    axes.set(xlim=(0, _WIDTH), ylim=(y + 40, 0))
+    y = _draw_key(axes, first, y)
+    axes.set_ylim(y, 0)
     axes.set_axis_off()
-    figure.set_size_inches(_WIDTH / 72, (y + 40) / 72)
+    figure.set_size_inches(page / 72, y / 72)
+    return figure
+
+
+def trace_figure(traces: Trace | Mapping[str, Trace]) -> Figure:
+    "The token view as a figure: each trace's answer, and its choices at the first trace's worst token."
+    frames = labelled(traces)
+    first = next(iter(frames.values()))
+    figure, at = _draw(frames, _WIDTH), first.worst
+    figure.narrow = partial(_draw, frames, NARROW * 72)
+    figure.alt = (
+        f"The answer to “{first.prompt}”, shaded where the student and the teacher differ: “{''.join(first.tokens)}”. "
+        f"They differ most at “{first.tokens[at].strip()}”: {value_at(first, at)}."
+    )
     return figure
