@@ -35,9 +35,9 @@ async function startWorker() {
 
 function queue(job) {
   const mine = jobs.then(() => worker || startWorker()).then(job).catch(fail).then(() => {
-    if (jobs === mine) root.removeAttribute("aria-busy");
+    if (jobs === mine) root.removeAttribute("data-busy");
   });
-  root.setAttribute("aria-busy", true);
+  root.setAttribute("data-busy", true);
   return (jobs = mine);
 }
 
@@ -233,8 +233,14 @@ const marked = {
   yours: markedAnswer("Your answer, graded", "on-policy"),
 };
 const problem = el("p", { class: "od-problem od-text", role: "alert" });
-const editor = el("textarea", {
-  rows: 3, spellcheck: false, autocapitalize: "off", "aria-label": "Your answer", oninput: () => queue(() => grade()),
+const editor = el("textarea", { rows: 3, spellcheck: false, autocapitalize: "off", "aria-label": "Your answer" });
+
+// Grading waits for a lull in the typing, so that half a word is not called a mistake.
+let lull;
+editor.addEventListener("input", () => {
+  clearTimeout(lull);
+  root.setAttribute("data-busy", true);
+  lull = setTimeout(() => queue(() => grade()), 350);
 });
 
 function anotherGame() {
@@ -258,7 +264,7 @@ root.querySelector(".od-still").replaceWith(
   el("div", { class: "od-captions od-note" },
     key("od-off", "off-policy"), key("od-on", "on-policy"), earlierKey, el("span", {}, `on ${data.test.length} games that neither trains on`)),
   el("div", { class: "od-game" },
-    el("div", {}, question, el("div", { class: "od-note" }, "A student tries a cup and follows the ball through the swaps. Only the teacher is told: ", note)), button("Another game", () => queue(anotherGame))),
+    el("div", {}, question, el("div", { class: "od-note" }, "Students try a cup and follow the ball. Only the teacher is told: ", note)), button("Another game", () => queue(anotherGame))),
   el("div", { class: "od-cards" },
     card("off", PATHS.off, "copies the teacher's answers", marked.off.node, batches.off),
     card("on", PATHS.on, "has its own answers graded", marked.on.node, batches.on)),

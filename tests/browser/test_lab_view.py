@@ -192,7 +192,7 @@ def test_scores_and_marks_are_pythons(compute, data, models):
 
 
 def settled(page):
-    page.wait_for_selector(".od-lab:not([aria-busy]) [role=option]")
+    page.wait_for_selector(".od-lab:not([data-busy]) [role=option]")
     return page
 
 
@@ -285,7 +285,7 @@ def test_an_edited_answer_is_graded_and_stays_text(visit, html):
 def test_no_worker_starts_until_the_lab_is_seen(visit, html):
     page = visit(f'<div style="height: 300vh"></div>{html}')
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    assert not page.workers and not page.locator("[aria-busy]").count()
+    assert not page.workers and not page.locator("[data-busy]").count()
     page.locator(".od-lab").scroll_into_view_if_needed()
     assert len(settled(page).workers) == 1
 
