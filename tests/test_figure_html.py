@@ -17,7 +17,7 @@ def chart():
     figure, (left, right) = panels(2)
     left.plot([1, 2], label="teacher")
     left.set(title="Loss", xlabel="step", ylabel="nats")
-    right.bar(["<script>", "`b`"], [1, 2])
+    right.bar(["<script>", "`b`"], [1, 2], hatch="//")
     right.xaxis.set_minor_formatter(lambda value, _: "")
     figure.legend(loc="outside lower center")
     return figure
@@ -30,6 +30,11 @@ def test_showing_is_repeatable_and_leaves_the_figure_as_it_was():
     assert len(html) < 60_000 and "<script" not in html and "`b`" not in html and "&lt;script&gt;" in html
     described = unescape(re.search(r'aria-label="(.*?)"', html)[1])
     assert described == "Chart. Loss: nats against step, for teacher. Series: teacher."
+
+
+def test_every_marker_clip_and_hatch_is_defined_once():
+    html = chart()._repr_html_()
+    assert sorted(re.findall(r' id="(.*?)"', html)) == sorted(set(re.findall(r'(?:url\(|href=")#([\w-]+)', html)))
 
 
 def test_the_inline_backend_keeps_both_the_html_and_the_png():

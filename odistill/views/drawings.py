@@ -119,11 +119,11 @@ def _svg(figure: Figure, rules: dict[str, str]) -> tuple[str, float]:
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "odistill", "svg.image_inline": True}):
         figure.savefig(file := StringIO(), format="svg", dpi=130, bbox_inches="tight", pad_inches=0.04)
     source = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", file.getvalue())
+    key = _digest(re.sub(r'(id="|url\(#|href="#)\w+|<dc:date>.*', "", source))
+    for index, name in enumerate(dict.fromkeys(re.findall(r'<(?:clipPath|path|pattern) id="(\w+)"', source))):
+        source = re.sub(rf'(?<=["#]){name}(?=[")])', f"od-{key}-{index}", source)
     root = ElementTree.fromstring(source)
     inner, width = _markup(root, rules), float(root.attrib["viewBox"].split()[2])
-    names, key = dict.fromkeys(re.findall(r' id="([^"]+)"', inner)), _digest(re.sub(r'(id="|#)\w+', "", inner))
-    for index, name in enumerate(names):
-        inner = re.sub(rf'(?<=["#]){re.escape(name)}(?=[")])', f"od-{key}-{index}", inner)
     least = min(map(float, re.findall(r'<text [^>]*?font[^"]*?([\d.]+)px', source)), default=10)
     return f'<svg viewBox="{root.attrib["viewBox"]}" width="{width * 110 / 72:.0f}">{inner}</svg>', 9 * width / least
 

@@ -63,7 +63,7 @@ def _spread_ticks(panel: Axes) -> None:
     left, right = sorted(panel.get_xlim())
     ticks = panel.xaxis.get_major_ticks(len(panel.get_xticklabels()))
     ticks = [tick for tick in ticks if left <= tick.get_loc() <= right and tick.label1.get_text()]
-    if len(ticks) < 2:
+    if len(ticks) < 2 or panel.name != "rectilinear":
         return
     labels, point = [tick.label1 for tick in ticks], panel.figure.dpi / 72
     places = sorted(panel.get_xaxis_transform().transform((tick.get_loc(), 0))[0] / point for tick in ticks)
