@@ -1,4 +1,4 @@
-"""The explorer, the live plot and the report in a real JupyterLab, whose sanitizer and shortcuts a file lacks."""
+"""Views, the form and progress bars in a real JupyterLab, whose sanitizer and shortcuts a file lacks."""
 
 import nbformat
 from made_up_runs import made_up_run
@@ -16,6 +16,14 @@ live.start()
 for step in range(1, 6):
     live.run.history.append({"step": step, "loss": 1 / step})
     live.stepped({})
+"""
+FORM = """
+import odistill as od
+from odistill import tiny
+
+train, teacher = tiny.prompts(8), tiny.teacher()
+form = od.settings_form(train, teacher=teacher, student=tiny.student(), steps=3, batch_size=2, max_practice_tokens=48)
+form
 """
 PANEL = "panel = od.beta_explorer().widget()\npanel"
 READ = "live.end()\nprint(f'beta {panel.beta:.2f}, deviation {panel.fit.deviation:.1f}')"
@@ -64,4 +72,32 @@ def test_saved_views_read_well_and_live_ones_work(browser, lab, tmp_path):
     run(3)
     expect(outputs.nth(3)).to_contain_text("beta 1.00, deviation 0.5", timeout=patience)
     expect(outputs.nth(1)).to_have_text("")
+    page.close()
+
+
+def test_a_pasted_call_trains_and_its_bar_outlives_the_kernel(browser, lab, tmp_path):
+    cells = [new_code_cell(FORM), new_code_cell("teacher = None"), new_code_cell()]
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "form.ipynb")
+    page, address = browser.new_page(viewport={"width": 1200, "height": 2400}), lab(tmp_path)
+    page.set_default_timeout(patience := 240_000)
+    page.goto(address("form.ipynb"))
+    page.get_by_text("| Idle").wait_for()
+    editors, call = page.locator(".jp-Cell .cm-content"), page.locator(".od-call")
+    editors.nth(0).press("Control+Enter")
+    expect(call).to_contain_text('teacher=teacher, student=form.inputs["student"]', timeout=patience)
+    editors.nth(1).press("Control+Enter")
+    expect(call).to_contain_text('teacher=form.inputs["teacher"]', timeout=patience)
+    editors.nth(2).fill(call.inner_text())
+    editors.nth(2).press("Control+Enter")
+    expect(page.locator(".jp-Cell-outputArea").nth(2)).to_contain_text("3/3 steps in", timeout=patience)
+
+    page.get_by_text("| Idle").wait_for()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    saved = nbformat.read(tmp_path / "form.ipynb", as_version=4)
+    nbformat.write(new_notebook(cells=saved.cells[2:], metadata={"kernelspec": kernel}), tmp_path / "again.ipynb")
+    page.goto(address("again.ipynb"))
+    output = page.get_by_role("tabpanel", name="again.ipynb").locator(".jp-Cell-outputArea")
+    expect(output).to_contain_text("3/3 steps in", timeout=patience)
+    assert "widget" not in output.inner_text()
     page.close()

@@ -10,6 +10,8 @@ import time
 
 import psutil
 
+from odistill.apps.lessons import copy_lessons
+
 QUIET = {  # no browser of its own, and no asking the internet for news, updates and extensions
     "ServerApp": {"ip": "127.0.0.1", "port": 0},
     "LabApp": {
@@ -44,6 +46,10 @@ def test_lesson_1_opens_with_its_saved_view_alive(browser, tmp_path):
             page.goto(f"http://127.0.0.1:{json.loads(records[0].read_bytes())['port']}/?token={token}", timeout=300_000)
             page.locator(".jp-Notebook .od.od-live").first.wait_for(state="attached", timeout=300_000)
             assert "01_what_is_distillation.ipynb" in page.url
+            page.locator(".jp-Notebook .jp-InputPrompt").first.click()
+            with page.expect_response(lambda response: response.request.method == "PUT" and ".ipynb" in response.url):
+                page.keyboard.press("Control+s")
+            assert set(copy_lessons(tmp_path / "lessons").values()) == {"unchanged"}
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in [*server.children(recursive=True), server]:
