@@ -43,8 +43,9 @@ test-long: $(READY) ## Lessons 7 to 10 and the whole job in llama.cpp, for which
 export: $(READY) ## Write odistill/*.py from the notebooks
 	$(BIN)/nbdev-export
 
-docs: $(READY) quarto ## Build the site in _docs/
+docs: $(READY) quarto ## Build the site in _docs/, with the wheel, the source and the notebooks to download
 	$(WITH_QUARTO) $(BIN)/nbdev-docs
+	$(BIN)/python scripts/finish_site.py _docs
 
 readme: $(READY) quarto ## Write README.md from nbs/index.ipynb
 	$(WITH_QUARTO) $(BIN)/nbdev-readme

@@ -1,7 +1,7 @@
 project:
   type: website
   output-dir: _docs
-  render: [index.ipynb, lessons/*.ipynb, guides/*.ipynb, "api/**/*.ipynb"] # not what running them leaves behind
+  render: [index.ipynb, lab.ipynb, lessons/*.ipynb, guides/*.ipynb, "api/**/*.ipynb"] # not what running them leaves behind
 
 from: markdown+lists_without_preceding_blankline # as Jupyter reads it
 filters: [site/pages.lua]
@@ -37,6 +37,7 @@ website:
     collapse-level: 2
     contents:
       - { text: Overview, href: index.ipynb }
+      - lab.ipynb
       - section: Course
         contents: lessons/*.ipynb
       - section: Guides

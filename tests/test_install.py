@@ -69,6 +69,15 @@ def run(*command, cwd, env=None):
     return done.stdout
 
 
+def new_environment(home):
+    """Make an environment that lacks only odistill. Returns the folder of its programs."""
+    venv.create(home, symlinks=os.name != "nt")
+    paths = sysconfig.get_paths("venv", vars={"base": home, "platbase": home})
+    # Borrow pip, torch and the rest. The .pth files there are not followed, so the checkout stays out of sight.
+    Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"), encoding="utf-8")
+    return paths["scripts"]
+
+
 def wheel(source):
     run(sys.executable, "-m", "build", cwd=source)  # by way of the source archive, so that MANIFEST.in is tested
     return str(next(source.glob("dist/*.whl")))
@@ -91,11 +100,8 @@ def test_an_install_runs_the_demo_and_has_the_lessons(route, tmp_path):
         shutil.copy(ROOT / file, source)
     work.mkdir()
 
-    venv.create(home, symlinks=os.name != "nt")
-    paths = sysconfig.get_paths("venv", vars={"base": home, "platbase": home})
-    # Borrow pip, torch and the rest. The .pth files there are not followed, so the checkout stays out of sight.
-    Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"), encoding="utf-8")
-    python = shutil.which("python", path=paths["scripts"])
+    scripts = new_environment(home)
+    python = shutil.which("python", path=scripts)
     run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", route(source), cwd=work)
     shutil.rmtree(source / "odistill")
 
@@ -108,7 +114,7 @@ def test_an_install_runs_the_demo_and_has_the_lessons(route, tmp_path):
 
     # The first install starts from nothing, and the second finds the tiny models cached.
     fresh = {"ODISTILL_CACHE": str(tmp_path.parent / "tiny"), "JUPYTER_DATA_DIR": str(tmp_path / "profile")}
-    odistill = shutil.which("odistill", path=paths["scripts"])
+    odistill = shutil.which("odistill", path=scripts)
     printed = run(odistill, "demo", cwd=work, env=fresh | {"HF_HUB_OFFLINE": "1"})
     scores = {name: int(score) for name, score in re.findall(r"^(before|after \S+) +(\d+)%", printed, re.MULTILINE)}
     assert scores["after on-policy"] >= max(90, scores["after off-policy"] + 40, scores["before"] + 40), printed

@@ -16,6 +16,9 @@ jobs:
   build:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    permissions:
+      contents: read
+      pages: read
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -24,10 +27,18 @@ jobs:
       - uses: quarto-dev/quarto-actions/setup@v2
         with:
           version: 1.9.38
-      - run: make docs
+      - id: pages
+        uses: actions/configure-pages@v5
+      - run: make docs # also reads GITHUB_REPOSITORY
+        env:
+          SITE_URL: ${{ steps.pages.outputs.base_url }}
       - uses: actions/upload-pages-artifact@v3
         with:
           path: _docs
+      - uses: actions/upload-artifact@v4
+        with:
+          name: notebooks
+          path: _docs/notebooks
 
   deploy:
     needs: build
@@ -41,3 +52,23 @@ jobs:
     steps:
       - id: deployment
         uses: actions/deploy-pages@v4
+
+  # Colab opens notebooks only from GitHub. This branch holds the site's copies, and each build replaces it.
+  colab:
+    needs: deploy
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: notebooks
+          path: ${{ runner.temp }}/notebooks
+      - name: Push the notebooks
+        run: |
+          git switch --orphan colab
+          cp "$RUNNER_TEMP"/notebooks/*.ipynb .
+          git add ./*.ipynb
+          git -c user.name=github-actions -c user.email=github-actions@users.noreply.github.com commit -m "Lessons for Colab, from $GITHUB_SHA"
+          git push --force origin colab

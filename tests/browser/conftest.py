@@ -1,4 +1,4 @@
-"""Headless Chromium for the views. Every test in this folder is slow."""
+"""Headless Chromium for the views and the site. Every test in this folder is slow."""
 
 import contextlib
 import json
@@ -6,11 +6,15 @@ import os
 import secrets
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
 import pytest
+from built_site import build
 from helpers import need
 
 from odistill.views import frame as views
@@ -113,3 +117,53 @@ def lab(tmp_path):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         server.wait()
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """The built site. ODISTILL_SITE names one that is built already, such as _docs."""
+    return Path(os.environ.get("ODISTILL_SITE") or build(tmp_path_factory.mktemp("site"))).resolve()
+
+
+@pytest.fixture(scope="session")
+def pages(site):
+    return sorted(page.relative_to(site).as_posix() for page in site.rglob("*.html") if "site_libs" not in page.parts)
+
+
+@pytest.fixture(scope="session")
+def address(site):
+    """The site under a sub-path, as GitHub Pages serves it, so that a link to `/` breaks here too."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=site.parent)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/{site.name}/"
+        server.shutdown()
+
+
+@pytest.fixture
+def tab(browser, address):
+    """Opens a tab. A script error, a missing file or a request to another host fails the test."""
+    contexts, problems = [], []
+
+    def open_tab(width=1280, height=800, **options):
+        contexts.append(browser.new_context(base_url=address, viewport={"width": width, "height": height}, **options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(120_000)
+
+        def refuse(route):
+            problems.append(f"{page.url} asks for {route.request.url}")
+            route.abort()
+
+        page.route(lambda url: not url.startswith(address), refuse)
+        page.on("pageerror", lambda error: problems.append(f"{page.url}: {error}"))
+        page.on("response", lambda response: response.status >= 400 and problems.append(response.url))
+        return page
+
+    yield open_tab
+    for context in contexts:
+        context.close()
+    assert not problems
