@@ -29,7 +29,7 @@ function fitOutput(output) {
 function fitTable(table) {
   table.classList.remove("tight", "stacked");
   if (overflows(table)) table.classList.add("tight");
-  const squeezed = table.clientWidth < 480 && [...table.rows].some((row) => row.offsetHeight > 190);
+  const squeezed = table.clientWidth < 480 && [...table.rows].some((row) => row.offsetHeight > 150);
   if (overflows(table) || squeezed) table.classList.add("stacked");
 }
 

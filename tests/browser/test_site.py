@@ -70,6 +70,18 @@ def test_the_first_screen_leads_to_the_course_and_the_lab(tab, screen):
         page.wait_for_url(f"**/{target}")
 
 
+def test_only_the_lab_and_its_lesson_load_the_lab(site, pages):
+    carrying = [name for name in pages if parsed(site / name).select(".od-lab")]
+    assert carrying == ["lab.html", "lessons/when_on_policy_wins.html"]
+
+
+def test_the_labs_page_trains_a_step_from_the_served_site(tab):
+    page = tab()
+    page.goto("lab.html")
+    page.get_by_role("button", name="Step", exact=True).click()
+    page.locator(".od-lab").get_by_text("step 1 of").wait_for()
+
+
 def test_the_front_page_explains_its_views_words_right_under_it(site):
     key = parsed(site / "index.html").select_one(".cell:has(.od) + .key")
     assert [term.text for term in key.select("li strong")] == ["Nats", "β", "Advantage"]

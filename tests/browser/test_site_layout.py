@@ -12,6 +12,7 @@ CUT_OFF = """() => [...document.querySelectorAll('main :is(table, math, .cell-ou
         || part.getBoundingClientRect().right > document.querySelector('main').getBoundingClientRect().right + 1)
     .map(part => `${part.localName} is cut off: ${part.textContent.trim().slice(0, 50)}`)"""
 UNDESCRIBED = """() => [...document.querySelectorAll('main :is(img, svg, canvas)')]
+    .filter(picture => picture.getBoundingClientRect().width > 40)  // neither hidden nor a legend's swatch
     .filter(picture => !picture.closest('[aria-hidden=true], [role=img][aria-label]:not([aria-label=""]), svg svg'))
     .filter(picture => !picture.getAttribute('alt') && !picture.getAttribute('aria-label'))
     .map(picture => `no text alternative: ${picture.outerHTML.slice(0, 80)}`)"""
@@ -49,7 +50,8 @@ def test_those_checks_notice_a_wide_table_and_a_bare_picture(tab):
     page = tab(375, java_script_enabled=False)  # so that nothing is fitted
     page.goto("guides/settings.html")
     assert any(fault.startswith("table") for fault in page.evaluate(CUT_OFF))
-    page.set_content('<main><img alt=""><svg></svg><div role="img" aria-label="A chart"><svg></svg></div></main>')
+    bare = '<img width="99" src="../site/icon.svg"><svg></svg>'
+    page.set_content(f'<main>{bare}<div role="img" aria-label="A chart">{bare}</div></main>')
     assert len(page.evaluate(UNDESCRIBED)) == 2
 
 
