@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "nbs"
 LESSONS = sorted(NOTEBOOKS.glob("lessons/*.ipynb"))
 LONG = {"07_dense_feedback", "08_forgetting", "09_one_prompt", "10_your_own_model"}
+REAL = {"01_what_is_distillation", "04_the_wrong_token", "06_choosing", "10_your_own_model"}
 PAGES = sorted(
     path for path in set(NOTEBOOKS.rglob("*.ipynb")) - set(LESSONS) if ".ipynb_checkpoints" not in path.parts
 )
@@ -69,10 +70,18 @@ def test_page_runs(path, kernel, project):
     [pytest.param(path, marks=[pytest.mark.long] if path.stem in LONG else []) for path in LESSONS],
     ids=name,
 )
-def test_lesson_runs(path, tmp_path):
-    """In an empty folder, as after `odistill lessons`."""
-    resources = {"metadata": {"path": str(tmp_path)}}
-    NotebookClient(runnable(path), timeout=1200, startup_timeout=300, resources=resources).execute()
+def test_lesson_runs(path, tmp_path, monkeypatch):
+    """Run All in an empty folder, as after `odistill lessons`. One that promises no download gets no real model."""
+    monkeypatch.delenv("ODISTILL_SLOW", raising=False)
+    if path.stem not in REAL:
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no models"))
+    notebook, resources = nbformat.read(path, as_version=4), {"metadata": {"path": str(tmp_path)}}
+    NotebookClient(notebook, timeout=1200, startup_timeout=300, resources=resources).execute()
+    for cell in notebook.cells:
+        outputs = json.dumps(cell.get("outputs"))
+        assert ("Skipped this slow cell" in outputs) == bool(NOT_RUN.search(cell.source))
+        assert "widget-view" not in outputs or re.search(r"playground|settings_form|widget\(", cell.source)
 
 
 @pytest.mark.parametrize("path", PAGES + LESSONS, ids=name)

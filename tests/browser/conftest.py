@@ -58,7 +58,7 @@ def show(browser, tmp_path):
         )
         contexts.append(context)
         page = context.new_page()
-        allowed = (file.as_uri(), "data:")
+        allowed = (file.as_uri(), "data:", "blob:")
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: request.url.startswith(allowed) or problems.append(request.url))
