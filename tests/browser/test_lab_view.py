@@ -13,7 +13,6 @@ import odistill as od
 from odistill.course import search
 from odistill.course.lab import lab
 from odistill.errors import OdistillError
-from odistill.views import frame
 
 GAMES = search.prompts(4)  # the lab's first training games
 ANSWERS = [
@@ -50,28 +49,6 @@ def compute(browser, data):
 
     yield run
     page.close()
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Open a fragment from a file, offline. An error fails the test, as does a request for more than the worker."""
-    pages, problems = [], []
-
-    def open_html(html, **options):
-        file = tmp_path / "lab.html"
-        frame.save_page(html, "Test", file)
-        pages.append(page := browser.new_page(offline=True, **options))
-        allowed = (file.as_uri(), "data:", "blob:")
-        page.set_default_timeout(120_000)
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", lambda request: request.url.startswith(allowed) or problems.append(request.url))
-        page.goto(file.as_uri())
-        return page
-
-    yield open_html
-    for page in pages:
-        page.close()
-    assert not problems
 
 
 def prompt_ids(model, game):
@@ -192,6 +169,7 @@ def test_scores_and_marks_are_pythons(compute, data, models):
 
 
 def settled(page):
+    page.set_default_timeout(120_000)
     page.wait_for_selector(".od-lab:not([data-busy]) [role=option]")
     return page
 
@@ -209,8 +187,8 @@ def scores(page, kind):
     return [int(text[:-1]) for text in page.locator(f"[data-score={kind}] .od-values b").all_inner_texts()]
 
 
-def test_the_paths_part_on_a_phone_and_pause_holds(visit, html):
-    page = settled(visit(html, viewport={"width": 375, "height": 740}, color_scheme="dark"))
+def test_the_paths_part_on_a_phone_and_pause_holds(show, html):
+    page = settled(show(html, phone=True, dark=True))
     assert len(set(scores(page, "right"))) == 1 and min(scores(page, "bluffs")) > 50
     page.get_by_role("button", name="Play").click()
     page.wait_for_function(
@@ -227,8 +205,8 @@ def test_the_paths_part_on_a_phone_and_pause_holds(visit, html):
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
-def test_step_reset_and_the_sliders(visit, html):
-    page = settled(visit(html.replace('"batch_size":32', '"batch_size":8')))
+def test_step_reset_and_the_sliders(show, html):
+    page = settled(show(html.replace('"batch_size":32', '"batch_size":8')))
 
     def first_step():
         assert steps_done(press(page, "Reset")) == 0 and page.locator(".od-cards").first.inner_text() == untrained
@@ -246,15 +224,15 @@ def test_step_reset_and_the_sliders(visit, html):
     expect(page.get_by_text("on-policy, last run")).to_be_visible()
 
 
-def test_a_run_stops_at_its_last_step_and_can_be_played_again(visit, html):
-    page = settled(visit(html.replace('"steps":60,"batch_size":32', '"steps":2,"batch_size":2')))
+def test_a_run_stops_at_its_last_step_and_can_be_played_again(show, html):
+    page = settled(show(html.replace('"steps":60,"batch_size":32', '"steps":2,"batch_size":2')))
     for runs in (0, 1):
         assert steps_done(press(page, "Play")) == 2 and page.locator("[data-score=right] .od-earlier").count() == runs
         assert steps_done(press(page, "Step")) == 2
 
 
-def test_an_edited_answer_is_graded_and_stays_text(visit, html):
-    page = settled(visit(html))
+def test_an_edited_answer_is_graded_and_stays_text(show, html):
+    page = settled(show(html))
     card, first = page.locator("[data-card=yours]"), page.inner_text(".od-question")
 
     def write(text):
@@ -282,23 +260,23 @@ def test_an_edited_answer_is_graded_and_stays_text(visit, html):
     assert not write("red " * (LIMIT - 1)) and card.get_by_role("option").count() == LIMIT
 
 
-def test_no_worker_starts_until_the_lab_is_seen(visit, html):
-    page = visit(f'<div style="height: 300vh"></div>{html}')
+def test_no_worker_starts_until_the_lab_is_seen(show, html):
+    page = show(f'<div style="height: 300vh"></div>{html}')
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     assert not page.workers and not page.locator("[data-busy]").count()
     page.locator(".od-lab").scroll_into_view_if_needed()
     assert len(settled(page).workers) == 1
 
 
-def test_a_page_that_forbids_workers_says_so(visit, html):
-    page = visit(f"<script>window.Worker = function () {{ throw new Error('not allowed') }}</script>{html}")
+def test_a_page_that_forbids_workers_says_so(show, html):
+    page = show(f"<script>window.Worker = function () {{ throw new Error('not allowed') }}</script>{html}")
     page.get_by_role("button", name="Play").click()
     expect(page.get_by_role("status")).to_contain_text("The lab stopped: not allowed")
     expect(page.get_by_role("button", name="Play")).to_be_visible()
 
 
-def test_without_scripts_it_shows_a_game_and_says_what_is_missing(visit, html, data):
-    text = visit(html, java_script_enabled=False).inner_text(".od-lab")
+def test_without_scripts_it_shows_a_game_and_says_what_is_missing(show, html, data):
+    text = show(html, scripts=False).inner_text(".od-lab")
     game = held_out(data)[data["game"]]
     assert game in text and search.solution(game) in text and "needs scripts" in text and len(text) < 600
 
