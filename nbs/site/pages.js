@@ -34,9 +34,16 @@ function fitTable(table) {
 }
 
 function prepareTable(table) {
-  const headings = [...(table.tHead?.rows[0].cells ?? [])].map((cell) => cell.textContent.trim());
+  // A card stands alone, so a cell that spans rows is repeated in each. pandas names an index in a second header row.
+  const heading = (column) => [...(table.tHead?.rows ?? [])].map((row) => row.cells[column]?.textContent.trim()).findLast(Boolean);
   for (const row of table.querySelectorAll("tbody tr")) {
-    [...row.cells].forEach((cell, column) => (cell.dataset.label = headings[column] ?? ""));
+    [...row.cells].forEach((cell, column) => {
+      cell.dataset.label = heading(column) ?? "";
+      if (cell.rowSpan < 2) return;
+      const next = row.nextElementSibling;
+      next.insertBefore(cell.cloneNode(true), next.cells[column]).rowSpan--;
+      cell.rowSpan = 1;
+    });
   }
   for (const code of table.querySelectorAll("code")) {
     const pieces = code.textContent.split(/(?<=[_/(=])/);

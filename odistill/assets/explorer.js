@@ -197,6 +197,7 @@ function enter(mode) {
   state.mode = mode;
   for (const each of root.querySelectorAll(".od-scene")) each.style.display = each.dataset.mode === mode ? "block" : "none";
   find(".od-stage", scene()).append(...handles.map(({ node }) => node));
+  find(".od-axis", scene()).after(find(".od-legend"), find(".od-verdict")); // the plot stays next to its slider
   hint.textContent = `Drag the dots to change the teacher's ${mode === "token" ? "choices" : "bumps"} or to move the student.`;
   refit({ glide: false });
 }

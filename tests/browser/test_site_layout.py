@@ -77,3 +77,20 @@ def test_fold_labels_and_buttons_have_aa_contrast(tab, scheme):
     ratios = parts.evaluate_all(CONTRAST)
     assert {"Run this lesson", "Show the answer", "Slow"} < {label for label, _ in ratios}
     assert not [(label, ratio) for label, ratio in ratios if ratio < 4.5]
+
+
+def test_a_table_as_cards_keeps_each_value_under_its_own_heading(tab):
+    """In this one, a level spans three rows."""
+    page = tab(width=375)
+    page.goto("lessons/dense_feedback.html")
+    page.evaluate(OPEN_ALL)
+    cards = (
+        page.locator("table.stacked", has_text="arrived")
+        .locator("tbody tr")
+        .evaluate_all(
+            "rows => rows.map(row => Object.fromEntries([...row.cells].map(c => [c.dataset.label, c.textContent.trim()])))"
+        )
+    )
+    runs = [(level, method) for level in ("70", "80", "90") for method in ("on-policy", "off-policy", "RL")]
+    assert [(card["level"], card["method"]) for card in cards] == runs
+    assert all(card["arrived"].endswith("of 3") for card in cards)
