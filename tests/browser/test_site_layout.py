@@ -84,13 +84,8 @@ def test_a_table_as_cards_keeps_each_value_under_its_own_heading(tab):
     page = tab(width=375)
     page.goto("lessons/dense_feedback.html")
     page.evaluate(OPEN_ALL)
-    cards = (
-        page.locator("table.stacked", has_text="arrived")
-        .locator("tbody tr")
-        .evaluate_all(
-            "rows => rows.map(row => Object.fromEntries([...row.cells].map(c => [c.dataset.label, c.textContent.trim()])))"
-        )
-    )
+    labelled = "row => Object.fromEntries([...row.cells].map(cell => [cell.dataset.label, cell.textContent.trim()]))"
+    cards = [row.evaluate(labelled) for row in page.locator("table.stacked:has-text('arrived') tbody tr").all()]
     runs = [(level, method) for level in ("70", "80", "90") for method in ("on-policy", "off-policy", "RL")]
     assert [(card["level"], card["method"]) for card in cards] == runs
     assert all(card["arrived"].endswith("of 3") for card in cards)
