@@ -39,3 +39,11 @@ def test_everything_at_once_on_two_shared_models(family, tmp_path):
         together = [future.result(timeout=300) for future in [pool.submit(job) for job in jobs * 3]]
     assert together == alone * 3
     assert all(map(torch.equal, before, (logits(one), logits(other))))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_step_never_rewinds_the_generator_that_another_thread_may_be_seeding(checkpointing, monkeypatch):
+    teacher, student, rewound = random_model("gemma2", 1), random_model("gemma2", 2), []
+    monkeypatch.setattr(torch, "set_rng_state", rewound.append)
+    given = QUICK | {"max_practice_tokens": 4, "lora_rank": None, "activation_checkpointing": checkpointing}
+    assert od.on_policy(PAIRS, teacher=teacher, student=student, **given).finished and not rewound

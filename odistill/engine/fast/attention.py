@@ -76,7 +76,7 @@ def written_out(
     "Attention within each row, and to an opening that is held once."
     scores = query.shape[0] * query.shape[1] * (key.shape[2] + (opening[0].shape[1] if opening else 0))
     count = max(1, (2**20 if query.is_cpu else 2**25) // scores)
-    mix = partial(checkpoint, _mix, use_reentrant=False) if torch.is_grad_enabled() else _mix
+    mix = partial(checkpoint, _mix, use_reentrant=False, preserve_rng_state=False) if torch.is_grad_enabled() else _mix
     with torch.autocast(query.device.type, enabled=False):
         slices = zip(query.split(count, 2), asking.split(count, 1), strict=True)
         return torch.cat([mix(some, at, key, value, seen, opening, gaze) for some, at in slices], 2)

@@ -125,4 +125,6 @@ def in_slices(inputs: Tensor, weight: Tensor) -> Tensor:
 def recomputing(network: nn.Module) -> AbstractContextManager[None]:
     "Activation checkpointing of each layer in the network's stack."
     stack = set(next((part for part in text_decoder(network).modules() if isinstance(part, nn.ModuleList)), ()))
-    return lend(network, lambda m: partial(checkpoint, m.forward, use_reentrant=False) if m in stack else None)
+    # Dropout is off, and rewinding the generator would upset another thread that is seeding an adapter.
+    again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    return lend(network, lambda m: partial(again, m.forward) if m in stack else None)
