@@ -162,7 +162,8 @@ TOO_MUCH_TO_WRITE = (
 
 def _rounds(model: Model, drafts: list[_Draft], skipped: int) -> list[list[list[_Draft]]]:
     "The drafts that are written together, and within those, the ones whose prompts are read together."
-    config, itemsize, budget = model.network.config, model.network.dtype.itemsize, memory.budget(model.device)
+    config, budget = model.network.config, memory.budget(model.device)
+    itemsize = memory.writing_itemsize(model.device, model.network.dtype)
     cached, passing = memory.cache_bytes(config, itemsize), memory.passing_bytes(config, itemsize)
     limit, groups, sizes = max(draft.limit for draft in drafts), [], []
     for band in by_length([len(draft.prompt) - skipped for draft in drafts]):

@@ -157,7 +157,7 @@ def load(
     tokenizer: Any = None,  # Needed with a transformers or PEFT model
     *,
     device: torch.device | str | None = None,  # CUDA, MPS or CPU, the first there is; "auto" spreads over all GPUs
-    dtype: torch.dtype | str | None = None,  # bf16 on GPUs that have it, else single precision
+    dtype: torch.dtype | str | None = None,  # bf16 if the device has it (on a CPU, only if stored so), else fp32
     revision: str | None = None,  # A branch, tag or commit on the hub
     chat_options: Mapping[str, Any] | None = None,  # For the chat template, such as `{"enable_thinking": False}`
 ) -> Model:

@@ -50,10 +50,10 @@ def named_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
-    "bf16 on GPUs that have it, else single precision."
-    return (
-        torch.bfloat16 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    )
+    "bf16 on a GPU or a CPU that has instructions for it, else single precision."
+    on_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    on_cpu = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if on_gpu or on_cpu else torch.float32
 
 # %% ../../nbs/api/llm/sources.ipynb #5ec8b4ef
 class Origin(NamedTuple):
@@ -106,7 +106,9 @@ class Source:
         return fetch(self.place, name, self.revision)
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        "What is fast on `device`, except that bf16 would round away much of what a run taught to full weights."
+        "What is fast on `device`. Weights are never rounded to it on a CPU, nor those that a run has trained."
+        if device.type == "cpu" and (self.base or self).get(transformers.AutoConfig).dtype != torch.bfloat16:
+            return torch.float32
         return torch.float32 if self.safe and not self.base else fast_dtype(device)
 
     def get(self, kind: Any, **options: Any) -> Any:

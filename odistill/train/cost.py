@@ -77,11 +77,13 @@ def _writing(plan: Plan, answer: float) -> float:
     if writer is None or writer.device != student.device:
         return 0
     rows = max(settings.batch_size, plan.taught_by.at_once if plan.taught_by and plan.method.writer == "teacher" else 1)
-    row = memory.cache_bytes(writer.config, writer.dtype.itemsize) * (plan.lengths.longest + answer + 64)
+    itemsize = memory.writing_itemsize(writer.device, writer.dtype)
+    row = memory.cache_bytes(writer.config, itemsize) * (plan.lengths.longest + answer + 64)
     cache = min(rows * row, max(row, 2 * _budget(plan)))
     config = writer.config.get_text_config()
-    folds = writer is student and settings.lora_rank and writer.device.type == "cpu" and writer.dtype.itemsize == 4
-    return cache + (4 * max(0, writer.parameters - config.vocab_size * config.hidden_size) if folds else 0)
+    folds = writer is student and settings.lora_rank and writer.device.type == "cpu"
+    layers = max(0, writer.parameters - config.vocab_size * config.hidden_size)
+    return cache + (writer.dtype.itemsize * layers if folds else 0)
 
 
 def _reading(plan: Plan, answer: float) -> float:

@@ -9,6 +9,7 @@ __all__ = ['write_recipe']
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from ..data.examples import Example
 from ..data.objects import object_text
 from ..engine.servers import Served
 from ..engine.teachers import FunctionTeacher
+from ..errors import OdistillError
 from ..llm.cards import read_lineage
 from ..llm.notes import note_for
 from ..llm.outlines import Outline
-from ..llm.sources import fast_dtype
+from ..llm.sources import Source
 from ..settings import SETTINGS
 from .identity import kept_settings
 from .plan import Plan
@@ -48,7 +50,10 @@ def _model_word(role: str, outline: Outline) -> str | None:
 def _model_flags(role: str, outline: Outline, run: Run) -> dict[str, Any]:
     flags, revision = {role: _model_word(role, outline)}, run.models[role]["revision"]
     flags |= {f"{role}_revision": revision} if revision and flags[role] == run.models[role].get("hub") else {}
-    flags |= {"dtype": str(outline.dtype).removeprefix("torch.")} if outline.dtype != fast_dtype(outline.device) else {}
+    usual = outline.dtype if flags[role] in (None, "tiny") else None
+    with suppress(OSError, OdistillError):  # its folder may be gone
+        usual = usual or Source(str(flags[role]), flags.get(f"{role}_revision")).dtype(outline.device)
+    flags |= {"dtype": str(outline.dtype).removeprefix("torch.")} if outline.dtype != usual else {}
     return flags | ({"chat_options": outline.chat.options} if outline.chat.options else {})
 
 # %% ../../nbs/api/train/recipes.ipynb #3868a489

@@ -38,11 +38,11 @@ def lend(network: nn.Module, make: Callable[[Any], Callable[..., Any] | None]) -
 
 
 def is_plain(layer: Any) -> bool:
-    "A single-precision linear layer on a CPU, which nobody else has hooked."
+    "A linear layer on a CPU, in single precision or bf16, which nobody else has hooked."
     weight = (
         layer.weight if type(layer) is nn.Linear and not ("forward" in vars(layer) or layer._forward_hooks) else None
     )
-    return weight is not None and weight.dtype == torch.float32 and weight.is_cpu
+    return weight is not None and weight.dtype in (torch.float32, torch.bfloat16) and weight.is_cpu
 
 
 def adapter_of(layer: Any) -> tuple[Tensor, Tensor, float] | None:
@@ -52,6 +52,7 @@ def adapter_of(layer: Any) -> tuple[Tensor, Tensor, float] | None:
         return None
     down, up = layer.lora_A[names[0]], layer.lora_B[names[0]]
     ordinary = not layer.lora_variant and up.bias is None and all(map(is_plain, (layer.base_layer, down, up)))
+    ordinary = ordinary and down.weight.dtype == torch.float32
     return (down.weight, up.weight, layer.scaling[names[0]]) if ordinary and "forward" not in vars(layer) else None
 
 # %% ../../../nbs/api/engine/fast/layers.ipynb #58bc4ede
@@ -76,9 +77,11 @@ def _in_strips(strips: Tensor, bias: Tensor | None, usual: Callable[[Tensor], Te
 
 def few_rows_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
     "A `forward` suited to a few rows at a time with no gradient, if the layer has one."
-    if is_plain(layer) and layer.weight.numel() > 100_000:
+    if is_plain(layer) and layer.weight.dtype == torch.float32 and layer.weight.numel() > 100_000:
         return partial(_transposed, layer.weight, layer.bias)
-    if (adapter := adapter_of(layer)) is None or layer.out_features % _STRIP:
+    if (adapter := adapter_of(layer)) is None:
+        return None
+    if layer.weight.dtype != torch.float32 or layer.out_features % _STRIP:  # bf16 would round a folded adapter away
         return None
     down, up, scale = adapter
     folded = torch.addmm(layer.weight, up, down, alpha=scale)
@@ -88,8 +91,8 @@ def few_rows_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
 # %% ../../../nbs/api/engine/fast/layers.ipynb #50ff647c
 def _adapted(base: nn.Linear, down: Tensor, up: Tensor, scale: float, inputs: Tensor) -> Tensor:
     rows = inputs.flatten(0, -2)
-    outputs = F.linear(rows, base.weight, base.bias).addmm_(F.linear(rows, down), up.T, alpha=scale)
-    return outputs.unflatten(0, inputs.shape[:-1])
+    outputs = F.linear(rows, base.weight, base.bias).float().addmm_(F.linear(rows.float(), down), up.T, alpha=scale)
+    return outputs.unflatten(0, inputs.shape[:-1]).to(inputs.dtype)
 
 
 def for_reading(network: nn.Module) -> AbstractContextManager[None]:
@@ -119,7 +122,8 @@ class _Sliced(torch.autograd.Function):
 
 def in_slices(inputs: Tensor, weight: Tensor) -> Tensor:
     "`F.linear` with no bias, for `[tokens, width]`."
-    return F.linear(inputs, weight) if torch.is_autocast_enabled("cpu") else _Sliced.apply(inputs, weight)
+    single = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _Sliced.apply(inputs, weight) if single else F.linear(inputs, weight)
 
 # %% ../../../nbs/api/engine/fast/layers.ipynb #ca02799c
 def recomputing(network: nn.Module) -> AbstractContextManager[None]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .attention import Gaze
-from .halves import Halves, windows
+from .halves import Halves, agree, windows
 from .layers import few_rows_forward, is_plain, lend
 from .packing import Packed
 from .products import COPIES, Product, narrow_product, side_by_side
@@ -45,6 +45,10 @@ class Lean:
         )
         self.signs = torch.tensor([-1.0, 1.0]).repeat_interleave(self.size // 2)
 
+    def product(self, linears: list[Any], make: Callable[[Any], Any] = lambda linear: None) -> Product:
+        "One of the four products. Each linear layer runs the `forward` that `make` gives it, or else its own."
+        return side_by_side([make(each) or each for each in linears], self.layer.input_layernorm.weight.dtype)
+
     def run(self, products: Sequence[Product], states: Tensor, angles: Any, packed: Packed) -> list[Tensor]:
         "From states `[tokens, width]`, the outputs of the first three products and then of the whole layer."
         first, (cos, sin) = products[0](_normed(states, self.norms[0])), (each.transpose(0, 1) for each in angles)
@@ -67,10 +71,10 @@ def forward_of(lean: Lean, products: Sequence[Product], listener: Listener | Non
     "A `forward` to lend the stock layer."
 
     def forward(states: Tensor, *, position_embeddings: Any, packed: Packed, **_: Any) -> Tensor:
-        outputs = lean.run(products, states[0], position_embeddings, packed)
+        outputs = lean.run(products, states[0].float(), position_embeddings, packed)
         if listener:
             listener(lean.attention.layer_idx, outputs)
-        return outputs[-1][None]
+        return outputs[-1][None].to(states.dtype)
 
     return forward
 
@@ -83,15 +87,15 @@ def _is_stock(layer: Any) -> bool:
     if type(layer).__name__ not in _STOCK or not type(layer).__module__.startswith("transformers.models."):
         return False
     hooked = (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in layer.modules())
-    return all(w.is_cpu and w.dtype == torch.float32 for w in layer.parameters()) and not any(hooked)
+    return all(w.is_cpu and w.dtype in (torch.float32, torch.bfloat16) for w in layer.parameters()) and not any(hooked)
 
 
 @torch.no_grad()
 def _agrees(halves: Halves, leans: list[Lean]) -> bool:
     trial = Packed([[token % halves.width for token in (5, 9, 6)]], halves.device)
     plain = halves.states(trial)
-    with lend(halves.network, {it.layer: forward_of(it, list(map(side_by_side, it.linears))) for it in leans}.get):
-        return bool((halves.states(trial) - plain).abs().max() <= 1e-4 * plain.abs().max())
+    with lend(halves.network, {it.layer: forward_of(it, list(map(it.product, it.linears))) for it in leans}.get):
+        return agree(halves.states(trial), plain)
 
 
 def leans_of(halves: Halves) -> list[Lean]:
@@ -109,7 +113,7 @@ def leans_of(halves: Halves) -> list[Lean]:
 
 # %% ../../../nbs/api/engine/fast/lean.ipynb #22276770
 def _head(head: nn.Linear, product: Product, states: Tensor) -> Tensor:
-    return product(states) if states.ndim == 2 else nn.Linear.forward(head, states)
+    return product(states.float()) if states.ndim == 2 else nn.Linear.forward(head, states)
 
 
 @contextmanager
@@ -118,8 +122,7 @@ def for_writing(halves: Halves, listener: Listener | None = None) -> Iterator[No
     copies, forwards, covered = COPIES.get(halves.network), dict[Any, Any](), set()
     for lean in leans_of(halves):
         products = [
-            narrow_product(linears, copies) or side_by_side([few_rows_forward(each) or each for each in linears])
-            for linears in lean.linears
+            narrow_product(linears, copies) or lean.product(linears, few_rows_forward) for linears in lean.linears
         ]
         forwards[lean.layer] = forward_of(lean, products, listener)
         covered.update(lean.layer.modules())

@@ -21,13 +21,14 @@ from .layers import adapter_of, is_plain
 # %% ../../../nbs/api/engine/fast/products.ipynb #a7e60532
 def _narrowed(layers: list[nn.Linear]) -> tuple[Any, float] | None:
     "The layers' weights as one matrix in 16 bits, and the factor that undoes its scale."
-    weight = torch.cat([layer.weight for layer in layers])
+    weight = torch.cat([layer.weight for layer in layers]).float()
     if weight.numel() < 100_000 or not 1e-20 < (largest := max(weight.max().item(), -weight.min().item())) < 1e20:
         return None
     scale = 2.0 ** (14 - math.floor(math.log2(largest)))
     if any((rows - rows.half()).abs_().max() > 2**-25 for rows in weight.mul_(scale).split(256)):
         return None  # what is let pass is under a five-hundred-billionth of the largest weight
-    bias = scale * torch.cat([torch.zeros(len(each.weight)) if each.bias is None else each.bias for each in layers])
+    biases = [torch.zeros(len(each.weight)) if each.bias is None else each.bias.float() for each in layers]
+    bias = scale * torch.cat(biases)
     try:
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias if bias.any() else None)
         trial = torch.linspace(-1, 1, weight.shape[1])[None]
@@ -47,14 +48,18 @@ class Copies(dict[nn.Linear, tuple[Any, float] | None]):
 COPIES: WeakValueDictionary[nn.Module, Copies] = WeakValueDictionary()
 
 # %% ../../../nbs/api/engine/fast/products.ipynb #d3e3c205
-Product: TypeAlias = Callable[[Tensor], Tensor]  # from `[tokens, width]` to some layers' outputs, side by side
+Product: TypeAlias = Callable[[Tensor], Tensor]  # from `[tokens, width]` to some layers' outputs, in single precision
 
 
-def side_by_side(forwards: list[Any]) -> Product:
-    "The product that runs each of `forwards`."
-    if len(forwards) == 1:
-        return lambda inputs: forwards[0](inputs[None])[0]
-    return lambda inputs: torch.cat([forward(inputs[None]) for forward in forwards], -1)[0]
+def side_by_side(forwards: list[Any], dtype: torch.dtype = torch.float32) -> Product:
+    "The product that runs each of `forwards`, which multiply in `dtype`."
+
+    def product(inputs: Tensor) -> Tensor:
+        inputs = inputs.to(dtype)[None]
+        outputs = [forward(inputs) for forward in forwards]
+        return (torch.cat(outputs, -1) if outputs[1:] else outputs[0])[0].float()
+
+    return product
 
 
 def _multiply(packed: Any, scale: float, down: Tensor, up: Tensor, inputs: Tensor) -> Tensor:

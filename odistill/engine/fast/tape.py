@@ -22,7 +22,6 @@ from .halves import Halves
 from .layers import adapter_of, lend
 from .lean import Lean, forward_of, leans_of
 from .packing import Packed, by_length
-from .products import side_by_side
 
 # %% ../../../nbs/api/engine/fast/tape.ipynb #6ab42a6a
 class _Reel:
@@ -55,7 +54,7 @@ class _Reel:
     def hear(self, layer: int, outputs: list[Tensor]) -> None:
         "Keep what a layer gave for the expected tokens."
         if self.filled.shape[0]:
-            row = torch.cat(outputs, 1)
+            row = torch.cat(outputs, 1).to(self.store.dtype)
             self.store[layer].index_copy_(0, self.filled, row if self.taken is None else row[self.taken])
 
     def holds(self, rows: Sequence[list[int]]) -> int:
@@ -77,7 +76,7 @@ class _Recalled(torch.autograd.Function):
         for linear, slope in zip(ctx.linears, slopes, strict=True):
             down, up, scale = _thin(linear)
             inner = (slope @ up).mul_(scale)
-            back.addmm_(slope, linear.weight).addmm_(inner, down)
+            back.add_(slope.to(linear.weight.dtype) @ linear.weight).addmm_(inner, down)
             found += [inner.T @ inputs, slope.T @ (inputs @ down.T).mul_(scale)]
         return back, None, None, *found
 
@@ -94,9 +93,11 @@ def _recall(linears: list[Any], outputs: Tensor, inputs: Tensor) -> Tensor:
 def _replay(lean: Lean, store: Tensor, slots: Tensor, angles: Any, packed: Packed, states: Tensor) -> Tensor:
     if not torch.is_grad_enabled():  # on the way forward
         return store[:, -states.shape[2] :].index_select(0, slots)[None]
-    kept = store.index_select(0, slots).split(_widths(lean), 1)
+    kept = store.index_select(0, slots).float().split(_widths(lean), 1)
     products = [partial(_recall, *each) for each in zip(lean.linears, kept, strict=True)]
-    return lean.run(products, states[0], angles, packed)[-1][None]  # its value is wrong and unused
+    return lean.run(products, states[0].float(), angles, packed)[-1][None].to(
+        states.dtype
+    )  # its value is wrong and unused
 
 
 def _widths(lean: Lean) -> list[int]:
@@ -121,7 +122,7 @@ class Tape(_Reel):
         self.start(len(rows), sum(len(packed.ids) for _, packed in packs))
         if self.room > self.store.shape[1]:  # for a row that is longer than the tape
             self.store = self.store.new_empty(len(self.store), self.room, self.store.shape[2])
-        forwards = {it.layer: forward_of(it, list(map(side_by_side, it.linears)), self.hear) for it in self.leans}
+        forwards = {it.layer: forward_of(it, list(map(it.product, it.linears)), self.hear) for it in self.leans}
         with lend(self.network, forwards.get), torch.no_grad():
             for band, packed in packs:
                 self.expect(band, packed.places, packed.ids.tolist())
@@ -174,5 +175,5 @@ def tape_for(halves: Halves) -> Tape | None:
         shape = len(tape.leans), sum(_widths(tape.leans[0]))
         tape.capacity = max(1, int(0.7 * memory.budget(halves.device)) // (4 * shape[0] * shape[1]))
         with torch.inference_mode(False):
-            tape.store = torch.empty(shape[0], tape.capacity, shape[1])
+            tape.store = torch.empty(shape[0], tape.capacity, shape[1], dtype=tape.network.dtype)
     return tape
