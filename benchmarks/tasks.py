@@ -1,26 +1,52 @@
 """The tasks of `quality.py`. In each the teacher reads a note, and the student reads the bare prompt."""
 
+import calendar
 import itertools
 import json
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import odistill as od
+from odistill.data.scores import contains, words
 
 STUDENT, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 
 
 @dataclass
 class Task:
-    teacher: str
     note: str
-    examples: list[Any]  # that the teacher reads as earlier turns
+    examples: list[Any]  # which the teacher reads as earlier turns
     train: list[Any]
     test: list[Any]
     score: Any
     limit: int  # tokens in an answer
+
+
+def mentions(text: str, fact: str) -> bool:
+    return bool(contains(words(fact), words(text)))
+
+
+def states_the_facts(example: od.Example, text: str) -> bool:
+    "Right means whole sentences that hold each of the row's facts, and none of its decoys."
+    facts, decoys = ([mentions(text, it) for it in example.fields[name]] for name in ("facts", "decoys"))
+    return text.strip().endswith(".") and len(words(text)) > 3 and all(facts) and not any(decoys)
+
+
+def bank_messages(folder: Path, split: str, intents: dict[str, Any], each: int) -> list[list[tuple[str, Any]]]:
+    """Rounds of one message for each intent, with what `intents` holds for it.
+
+    The data is BANKING77, collected and labelled by PolyAI (Casanueva and others, 2020), under CC BY 4.0. Its labels
+    give the teacher one example of each intent, and mark the test. Training sees none.
+    """
+    rows = od.read_prompts(folder / f"banking77_{split}.csv", answer_column="category")
+    by_intent = [
+        random.Random(0).sample([(row.prompt, value) for row in rows if row.answer == intent], each)
+        for intent, value in intents.items()
+    ]
+    return [list(turn) for turn in zip(*by_intent, strict=True)]
 
 
 INTENTS = {
@@ -30,25 +56,38 @@ INTENTS = {
 
 
 def banking(folder: Path) -> Task:
-    """Route a bank customer's message to one of eight intents.
-
-    The data is BANKING77, collected and labelled by PolyAI (Casanueva and others, 2020), under CC BY 4.0. Its labels
-    give the teacher one example of each intent, and mark the test. Training sees none.
-    """
-
-    def messages(split: str, each: int) -> list[list[od.Example]]:
-        "Rounds of one message for each intent."
-        rows = od.read_prompts(folder / f"banking77_{split}.csv", answer_column="category")
-        by_intent = [
-            random.Random(0).sample([od.Example(row.messages, word) for row in rows if row.answer == intent], each)
-            for intent, word in INTENTS.items()
-        ]
-        return [list(turn) for turn in zip(*by_intent, strict=True)]
-
-    examples, *rounds = messages("train", 49)
-    train = [row.messages for row in random.Random(0).sample(sum(rounds, []), 384)]
+    "A label: route a bank customer's message to one of eight intents."
+    examples, *rounds = bank_messages(folder, "train", INTENTS, 49)
+    train = [prompt for prompt, _ in random.Random(0).sample(sum(rounds, []), 384)]
+    test = sum(bank_messages(folder, "test", INTENTS, 20), [])
     note = f"Route the customer's message. Reply with one of these words only: {', '.join(INTENTS.values())}."
-    return Task(LARGE, note, examples, train, sum(messages("test", 20), []), "exact", limit=6)
+    examples, test = ([{"prompt": prompt, "answer": word} for prompt, word in rows] for rows in (examples, test))
+    return Task(note, examples, train, test, "exact", limit=6)
+
+
+RULES = {  # invented: for each intent, the rule and the words that show it was given
+    "card_swallowed": ("A card kept by a cash machine is replaced within two days.", "two days"),
+    "passcode_forgotten": ("A forgotten passcode is reset with a text message.", "text message"),
+    "edit_personal_details": ("A name or address is changed on the Profile page.", "profile"),
+    "transaction_charged_twice": ("A double charge is refunded within a week.", "week"),
+    "verify_my_identity": ("Identity is verified with a photo of a passport.", "passport"),
+    "country_support": ("The only countries served are Spain and Portugal.", "spain"),
+}
+
+
+def replies(folder: Path) -> Task:
+    "Free sentences: answer a bank's customer by the rule that applies."
+    marks = [mark for _, mark in RULES.values()]
+
+    def row(prompt: str, rule: tuple[str, str]) -> dict[str, Any]:
+        return {"prompt": prompt, "answer": rule[0], "facts": [rule[1]], "decoys": [m for m in marks if m != rule[1]]}
+
+    examples, *rounds = bank_messages(folder, "train", RULES, 49)
+    train = [prompt for prompt, _ in random.Random(0).sample(sum(rounds, []), 288)]
+    test = [row(*it) for it in sum(bank_messages(folder, "test", RULES, 20), [])]
+    note = "You answer a bank's customers, in one sentence that gives the rule that applies. The rules:\n"
+    note += "\n".join(rule for rule, _ in RULES.values())
+    return Task(note, [row(*it) for it in examples], train, test, states_the_facts, limit=24)
 
 
 POLICY = """You triage support messages for an online shop. Reply with one JSON object and nothing else.
@@ -84,17 +123,8 @@ ENDINGS = {
 FRAMES = ["About order {order}: {trouble}.", "Hello, {trouble} (order {order}).", "Order {order} here, and {trouble}."]
 
 
-def fields_right(example: od.Example, text: str) -> float:
-    "The share of the reference's fields that `text` has right. Anything but a JSON object has none."
-    try:
-        written, wanted = dict(json.loads(text)), json.loads(example.answer or "")
-    except (ValueError, TypeError):
-        return 0.0
-    return sum(json.dumps(written.get(name)) == json.dumps(value) for name, value in wanted.items()) / len(wanted)
-
-
 def triage() -> Task:
-    "Turn a support message into JSON, by a policy. The messages are model-written parts, put together by this program."
+    "JSON: sort a support message by a policy. The messages are model-written parts, put together by this program."
     rng, rows = random.Random(0), []
     for team, urgent, frame in itertools.product(TROUBLES, ENDINGS, FRAMES):
         for trouble, ending in itertools.product(TROUBLES[team], ENDINGS[urgent]):
@@ -105,10 +135,52 @@ def triage() -> Task:
     kinds = zip(TROUBLES, (True, False, False, True), strict=True)
     examples = [next(row for *its, row in rows if tuple(its) == kind) for kind in kinds]
     rest = [row for *_, row in rows if row not in examples]
-    return Task(MEDIUM, POLICY, examples, [row["prompt"] for row in rest[:192]], rest[192:256], fields_right, limit=28)
+    return Task(POLICY, examples, [row["prompt"] for row in rest[:192]], rest[192:], "json", limit=28)
 
 
 def payments() -> Task:
-    "Two templated facts and a question about one: the sample prompts that come with odistill."
+    "A sentence: two templated facts and a question about one, from the sample prompts that come with odistill."
+
+    def row(example: od.Example) -> dict[str, Any]:
+        both = re.findall(r"In (\w+) we paid (\w+) (\$\d+) for (\w+)\.", example.prompt)
+        asked, other = both if example.answer in both[0] else both[::-1]
+        answer = "We paid {1} {2} for {3} in {0}.".format(*asked)
+        return {
+            "prompt": example.prompt,
+            "answer": answer,
+            "facts": [example.answer],
+            "decoys": [other[asked.index(example.answer)]],
+        }
+
     train, test = od.read_prompts("sample:payments"), od.read_prompts("sample:payments_test")
-    return Task(MEDIUM, "Answer in one short sentence.", [], train, test, "contains", limit=16)
+    note = "Answer in one short sentence."
+    return Task(
+        note,
+        list(map(row, train[:4])),
+        [it.prompt for it in train[4:]],
+        list(map(row, test)),
+        states_the_facts,
+        limit=24,
+    )
+
+
+COUNTRIES = {
+    "DE": "Germany", "FR": "France", "ES": "Spain", "IT": "Italy", "JP": "Japan", "BR": "Brazil", "CA": "Canada",
+    "SE": "Sweden", "PL": "Poland", "MX": "Mexico", "NO": "Norway", "PT": "Portugal",
+}  # fmt: skip
+SHOPS = "Acme Birchwood Cobalt Dunmore Evergreen Foxglove Granite Harbor Juniper Kestrel Lakeside Maple".split()
+GOODS = "lamps chairs kettles printers tents helmets mirrors ladders rugs drills clocks pumps".split()
+
+
+def notices() -> Task:
+    "Two sentences: write a shipping notice from a record. No setting was chosen on this task."
+    rng, rows = random.Random(0), []
+    for _ in range(4 + 256 + 96):
+        shop, goods, count, code = rng.choice(SHOPS), rng.choice(GOODS), rng.randrange(2, 60), rng.choice([*COUNTRIES])
+        month, day = rng.randrange(1, 13), rng.randrange(1, 29)
+        facts = [shop, f"{count} {goods}", COUNTRIES[code], f"{day} {calendar.month_name[month]}"]
+        answer = "Dear {}, your {} are on their way to {}. They will arrive on {}.".format(*facts)
+        prompt = f"due=2027-{month:02}-{day:02} to={code} item={goods} qty={count} buyer={shop}"
+        rows.append({"prompt": prompt, "answer": answer, "facts": facts, "decoys": []})
+    note = "Write a shipping notice of two sentences from the record. Spell out the country and the month."
+    return Task(note, rows[:4], [row["prompt"] for row in rows[4:260]], rows[260:], states_the_facts, limit=32)

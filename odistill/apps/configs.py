@@ -17,6 +17,7 @@ from typing import Any
 
 from ..data.decoding import decode
 from ..errors import OdistillError, warn
+from ..train.migration import ABSENT
 
 # %% ../../nbs/api/apps/configs.ipynb #7769281c
 def _read(source: str) -> tuple[Path, dict[str, Any]]:
@@ -93,8 +94,10 @@ _DISPLACED = {
 
 def with_config(command: str, typed: dict[str, Any], parsers: Mapping[str, Any]) -> dict[str, Any]:
     "The flags of a command, completed from the file that its `config` names."
-    file, config = _read(typed.pop("config"))
+    file, config = _read(source := typed.pop("config"))
     flags, actions = _for_command(file, config, command, parsers), _actions(parsers[command])
+    if command in config and Path(source).expanduser().is_dir():
+        flags = {name: value for name, value in ABSENT.items() if name in actions} | flags
     for need in flags.pop("needs", []):
         if need not in actions:
             warn(f"That run also had {need}, which a command cannot give. To repeat it exactly, use Python.")

@@ -43,7 +43,7 @@ def licence_of(name: str, on_hub: bool) -> str | None:
 # %% ../../nbs/api/llm/cards.ipynb #3905612e
 Stage: TypeAlias = dict[str, Any]
 MARKER = ".odistill"  # in a saved model's folder: its lineage, and which files are ours to replace
-_SHOWN = ("beta", "batch_size", "learning_rate", "lora_rank", "seed", "keep", "loss")
+_SHOWN = ("beta", "teacher_warmup", "batch_size", "learning_rate", "lora_rank", "seed", "keep", "loss")
 
 
 def _party(facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,8 @@ def _estimate(report: Report, plan: Plan, prices: Mapping[str, float]) -> None:
     measured = report.probe
     answer = measured.answer_range if measured else plan.answer_range
     report.memory = memory = estimate_memory(plan, answer[1])
-    report.cost = estimate_cost(plan, answer, measured.seconds if measured else None, prices)
+    seconds, cold = (measured.seconds, measured.cold_start) if measured else (None, None)
+    report.cost = estimate_cost(plan, answer, seconds, prices, cold)
     if report.ok and memory.total > 0.9 * memory.capacity:
         report.warnings.append(
             f"The run may need {memory.total / 1e9:.1f} GB of the {memory.capacity / 1e9:.1f} GB of memory on "

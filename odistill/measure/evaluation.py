@@ -11,11 +11,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from statistics import fmean, stdev
 
+from ..data.classes import count_classes, find_classes
 from ..data.examples import Example, Messages, Prompts, read_prompts
 from ..data.scores import words
 from ..data.usage import total_usage
@@ -106,6 +108,13 @@ class _Observed(Shown):
             label: {name: _mean(row[at] for at in ats) for name, row in self.per_prompt.items()}
             for label, ats in ordered
         }
+
+    @cached_property
+    def classes(self) -> dict[str, dict[str, int]]:
+        "If the references are labels, or JSON that holds some: how often they and each model give each class."
+        known = find_classes(row.answer for row in self.examples if row.answer)
+        counts = {name: count_classes(known, texts) for name, texts in self.answers.items()}
+        return {"reference": known} | counts if known else {}
 
     def save(self, path: str | Path) -> Path:
         "Write every answer and its scores to a `.csv` or `.json` file."

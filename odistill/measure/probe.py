@@ -21,12 +21,12 @@ from ..engine.teachers import Teacher, as_teacher
 from ..llm.chat import Chat
 from ..llm.models import Model
 from .evaluation import interval
-from ..train.cold_start import cold_start
 from ..train.loop import loop, make_trainer
 from ..train.plan import Plan, Range
 from ..train.processes import Team
 from ..train.rules import Findings
 from ..train.training import load_models
+from ..train.warm_start import is_cold
 
 # %% ../../nbs/api/measure/probe.ipynb #16abcaaf
 class Tried(NamedTuple):
@@ -76,7 +76,7 @@ class Probe:
     step_length: float  # of the answers trained on
     seconds: float  # the whole run: the teacher's writing, the steps and validation
     answer_range: Range
-    cold_start: str | None = None  # the advice, if the student never tries what the teacher wants
+    cold_start: bool = False  # whether `teacher_warmup="auto"` would give the student a warm start
 
 
 def timed_for(plan: Plan, probe: Probe) -> Probe:
@@ -85,6 +85,9 @@ def timed_for(plan: Plan, probe: Probe) -> Probe:
     seconds = plan.settings.steps * probe.step_seconds + plan.validations * len(plan.held) * answer
     if plan.method.writer == "teacher" and probe.teacher:
         seconds += plan.asked * probe.teacher.seconds
+    elif (warm := plan.settings.teacher_warmup) and probe.teacher:
+        warm = probe.cold_start / 3 if warm == "auto" else warm  # about what it takes on the benchmark's tasks
+        seconds += min(warm * plan.settings.answer_count(plan.rows), plan.rows) * probe.teacher.seconds
     return replace(probe, seconds=seconds)
 
 
@@ -100,7 +103,7 @@ def run_probe(plan: Plan, earlier: Probe | None = None) -> Probe:
     if plan.method.writer == "teacher" and written:
         ends = [min(max(end, 1), settings.max_tokens) for end in interval(written.lengths)]
     questions = [] if settings.documents else _questions(plan)
-    cold = cold_start(plan, teacher.grader if teacher else None, student)
+    cold = plan.settings.teacher_warmup == "auto" and is_cold(plan, make_trainer(plan, teacher, student, {}, Team()))
     return timed_for(plan, Probe(questions, written, own, step, length, 0.0, (min(ends), max(ends)), cold))
 
 # %% ../../nbs/api/measure/probe.ipynb #3baf7589
@@ -111,7 +114,7 @@ def probe_findings(plan: Plan, measured: Probe) -> Findings:
     if student is None or plan.method.writer == "you":
         return
     if measured.cold_start:
-        yield "warning", f"This is a cold start. {measured.cold_start}"
+        yield "note", "The student seldom writes what the teacher wants, so the run will begin with a warm start."
     if teacher and teacher.scores and student.scores:
         leads = [theirs - own for theirs, own in zip(teacher.scores, student.scores, strict=True)]
         scores = f"{fmean(teacher.scores):.2f} against {fmean(student.scores):.2f} on {len(leads)} prompts"

@@ -55,9 +55,12 @@ def on_policy(
     student_share: float = Settings.student_share,
     estimator: Literal["exact", "sampled", "words"] = Settings.estimator,
     loss: Callable[..., Any] | None = None,
+    teacher_warmup: float | Literal["auto"] = Settings.teacher_warmup,
     **common: Unpack[Common],
 ) -> Run:
     """Train the student on its own answers, with the teacher grading every token.
+
+    A student that never writes what the teacher wants first learns from the teacher's text: see `teacher_warmup`.
 
     - `prompts`: A list, a file, a table or a hub data set. Answers in them are never targets.
     - `teacher`: A hub name, a folder or a `Model`. One with another vocabulary needs `estimator="words"`, and a

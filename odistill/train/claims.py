@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from ..data import files
-from ..data.run_files import ANSWERS, OWNED, header_in, read_header
+from ..data.run_files import ANSWERS, LOGS, OWNED, header_in, read_header
 from ..engine.teachers import Teacher
 from ..errors import OdistillError, warn
 from .answers import carry_over
@@ -46,7 +46,8 @@ def _decide(folder: Folder) -> Found:
     if not header["inputs"] or (settings.overwrite and not settings.resume):
         return "replace"
     changed, unknown = differences(header, folder.inputs)
-    if "teacher url" in header["inputs"] and not (header["finished"] or files.read_lines(path / ANSWERS)):
+    work = (files.read_lines(path / file) for file in (ANSWERS, LOGS["history"]))
+    if "teacher url" in header["inputs"] and not (header["finished"] or any(work)):
         return "replace"  # its server never answered, so a mended key, address or name starts afresh
     if changed and (path / WAITING / "run.json").is_file() and _goes_on(folder, read_header(path / WAITING)):
         return "replace"
@@ -105,9 +106,7 @@ def claim(folder: Folder, teacher: Teacher | None) -> Iterator[Found]:
         if found == "new":
             folder.write_header()
         elif found == "replace":
-            run.teacher_answers = (
-                _inherited(folder, teacher) if teacher and folder.plan.method.writer == "teacher" else []
-            )
+            run.teacher_answers = _inherited(folder, teacher) if teacher and folder.plan.teacher_answers else []
             set_aside(waiting, folder)
             files.remove(waiting / "run.json")  # so that no answer ever stands under another teacher's header
             files.write_lines(waiting / ANSWERS, run.teacher_answers)

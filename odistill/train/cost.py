@@ -19,7 +19,7 @@ from ..engine.fast import memory
 from ..llm.networks import skeleton
 from ..llm.outlines import Outline
 from ..llm.quantized import method_of, stored_bytes
-from .plan import WINDOW, Plan, Range
+from .plan import OPENING, WINDOW, Plan, Range
 
 # %% ../../nbs/api/train/cost.ipynb #27309c91
 def capacity(device: torch.device) -> int:
@@ -71,9 +71,8 @@ def _budget(plan: Plan) -> int:
     return memory.budget(plan.student.device, sum(held.values()) - loaded)
 
 
-def _writing(plan: Plan, answer: float) -> float:
+def _writing(plan: Plan, answer: float, writer: Outline | None) -> float:
     settings, student = plan.settings, plan.student
-    writer = {"student": student, "teacher": plan.teacher, "you": None}[plan.method.writer]
     if writer is None or writer.device != student.device:
         return 0
     rows = max(settings.batch_size, plan.taught_by.at_once if plan.taught_by and plan.method.writer == "teacher" else 1)
@@ -101,7 +100,12 @@ def _reading(plan: Plan, answer: float) -> float:
 
 def estimate_memory(plan: Plan, answer: float) -> Memory:
     "The peak of one process, when answers are `answer` tokens long."
-    device, writing, reading = plan.student.device, _writing(plan, answer), _reading(plan, answer)
+    writers = [
+        plan.student if plan.method.writer == "student" else None,
+        plan.teacher if plan.teacher_answers else None,
+    ]
+    device, reading = plan.student.device, _reading(plan, answer)
+    writing = max(_writing(plan, answer, writer) for writer in writers)
     if device.type != "cpu":
         writing = max(0, writing - reading)
     parts = held_memory(plan) | {"activations": reading, "cache": writing, "libraries": 500_000_000}
@@ -119,28 +123,40 @@ class Cost:
     seconds: float | None  # known only from a probe
     money: Range | None  # known only with prices
 
-
-def estimate_cost(plan: Plan, answer: Range, seconds: float | None, prices: Mapping[str, float]) -> Cost:
-    "The cost when the mean answer's length lies within `answer`."
-    settings, lengths = plan.settings, plan.lengths
+# %% ../../nbs/api/train/cost.ipynb #72313381
+def _tokens(plan: Plan, answer: float, warm: float) -> dict[str, float]:
+    "By kind, when the mean answer has `answer` tokens and the warm start takes the share `warm` of the steps."
+    settings, method, prompt = plan.settings, plan.method, plan.lengths.teacher_prompt
     count = settings.answer_count(plan.rows) * (len(plan.examples) / plan.rows or 1)  # a document may fill several rows
-    held = plan.validations * len(plan.held)
+    held, practice = plan.validations * len(plan.held), count * (1 - warm) * (method.writer == "student")
+    asked = plan.asked if method.writer == "teacher" else min(count * warm / settings.samples_per_prompt, plan.rows)
+    tried, opening = min(8, plan.rows) * (settings.teacher_warmup == "auto"), min(OPENING, answer)
+    read = (count if tried or settings.estimator == "exact" else practice) + (0 if plan.scorer else held)
+    own = practice * settings.student_share + held * bool(plan.scorer or method.writer == "student")
+    theirs = asked + practice * (1 - settings.student_share)
+    return {
+        "student_output": own * answer,
+        "teacher_input": asked * prompt
+        + tried * (2 * prompt + opening)
+        + method.teacher_reads * read * (prompt + answer),
+        "teacher_output": theirs * answer + tried * opening,
+        "training": count * (plan.lengths.prompt + answer),
+    }
 
-    def spent(times: float, prompt: float = 0.0) -> Range:
-        return round(times * (prompt + answer[0])), round(times * (prompt + answer[1]))
 
-    tokens = {"student_output": spent(held if plan.scorer else 0)}
-    if plan.method.writer == "teacher":
-        tokens["teacher_input"] = (round(plan.asked * lengths.teacher_prompt),) * 2
-        tokens["teacher_output"] = spent(plan.asked)
-    elif plan.method.writer == "student":
-        tokens["student_output"] = spent(count * settings.student_share + held)
-        tokens["teacher_output"] = spent(count * (1 - settings.student_share))
-    if plan.method.teacher_reads:
-        tokens["teacher_input"] = spent(count + (0 if plan.scorer else held), lengths.teacher_prompt)
-    tokens = {kind: ends for kind, ends in tokens.items() if ends[1]} | {"training": spent(count, lengths.prompt)}
+def estimate_cost(
+    plan: Plan, answer: Range, seconds: float | None, prices: Mapping[str, float], cold: bool | None = None
+) -> Cost:
+    "The cost when the mean answer's length lies within `answer`. A probe tells whether the student is `cold`."
+    warm = plan.settings.teacher_warmup
+    shares = [warm] if warm != "auto" else [0] if cold is False else [bool(cold) / plan.settings.steps, 1]
+    cases = [_tokens(plan, length, share) for length in answer for share in shares]
+    tokens: dict[str, Range] = {
+        kind: (round(min(it[kind] for it in cases)), round(max(it[kind] for it in cases))) for kind in cases[0]
+    }
+    tokens = {kind: ends for kind, ends in tokens.items() if ends[1]}
     if not prices.keys() & {*tokens, "hour"} or ("hour" in prices and seconds is None):
         return Cost(tokens, seconds, None)
     rent = prices.get("hour", 0) * (seconds or 0) / 3600
-    low, high = (rent + sum(prices.get(kind, 0) * tokens[kind][end] for kind in tokens) / 1e6 for end in (0, 1))
-    return Cost(tokens, seconds, (low, high))
+    totals = [rent + sum(prices.get(kind, 0) * round(case[kind]) for kind in case) / 1e6 for case in cases]
+    return Cost(tokens, seconds, (min(totals), max(totals)))

@@ -16,6 +16,7 @@ from ..engine.teachers import Teacher
 from ..llm.models import Model
 from ..llm.notes import Note, note_for
 from ..settings import SETTINGS, defaults
+from .migration import ABSENT
 from .plan import Plan
 
 # %% ../../nbs/api/train/identity.ipynb #ed793154
@@ -76,7 +77,8 @@ def differences(header: dict[str, Any], inputs: dict[str, Any]) -> tuple[dict[st
     "For each input that differs from the header's, a phrase that says so; and the same for what cannot be known."
     before, changed, unknown = header["inputs"], dict[str, str](), dict[str, str]()
     for name in before | inputs:
-        was, now = before.get(name, SETTINGS[name].default if name in SETTINGS else None), inputs.get(name)
+        absent = ABSENT.get(name, SETTINGS[name].default) if name in SETTINGS and name in inputs else None
+        was, now = before.get(name, absent), inputs.get(name)
         if isinstance(now, Weights | Function | _Columns):
             found = now.compare(was, header.get("details", {}).get(name))
         else:

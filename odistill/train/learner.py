@@ -124,8 +124,8 @@ class Learner(_Copy):
         mean, size, entropy = map(float, sums / tokens)
         return Loss(mean, size, entropy, transcripts, boost)
 
-    def update(self, loss: Loss) -> None:
-        "Move the weights down their gradient, and record the step."
+    def update(self, loss: Loss, **facts: Any) -> None:
+        "Move the weights down their gradient, and record the step with any further `facts`."
         step, weights = len(self.history) + 1, list(self.weights.values())
         rate = self.settings.learning_rate * (1 - (step - 1) / self.settings.steps)
         with phase("update"):
@@ -141,6 +141,7 @@ class Learner(_Copy):
                 with phase("update"):
                     self.optimizer.step()
             times = {"seconds": time.perf_counter() - self._start, "phases": dict(self._phases)}
-            self.history.append({"step": step, **_facts(loss), "learning_rate": rate, "grad_norm": norm, **times})
+            facts = _facts(loss) | facts | {"learning_rate": rate, "grad_norm": norm}
+            self.history.append({"step": step, **facts, **times})
             self.whole = True
         self.optimizer.zero_grad()

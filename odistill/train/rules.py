@@ -47,14 +47,15 @@ def thinks(chat: Chat) -> bool:
     return chat.form.frame.native and not chat.form.frame.off
 
 
-def _stops(teacher: Reader, student: Outline) -> Findings:
+def _stops(teacher: Reader, student: Outline, warmed: bool) -> Findings:
     ends = [(model.chat.end_id, model.chat.tokenizer.eos_token_id) for model in (teacher, student)]
     if differing := [pair for pair in zip(*ends, strict=True) if pair[0] != pair[1] and None not in pair]:
         theirs, own = teacher.chat.tokenizer.convert_ids_to_tokens(list(differing[0]))
-        yield "warning", (
-            f"The student ends an answer with {own} and the teacher with {theirs}. Sampling stops on either, but the "
-            "student may seldom write one. Give it a supervised start with off_policy, then go on from that run."
-        )  # fmt: skip
+        ending = f"The student ends an answer with {own} and the teacher with {theirs}. Sampling stops on either"
+        if warmed:
+            yield "note", f"{ending}, and a warm start teaches the teacher's."
+        else:
+            yield "warning", f"{ending}, but the student may seldom write one. Give it a teacher_warmup above 0."
 
 
 def _pair(plan: Plan) -> Findings:
@@ -63,7 +64,7 @@ def _pair(plan: Plan) -> Findings:
         if reason := plan.taught_by.cannot_read(student, plan.given.estimator):
             yield "problem", reason
         elif same_vocabulary(plan.reader, student):
-            yield from _stops(plan.reader, student)
+            yield from _stops(plan.reader, student, plan.teacher_answers)
     if teacher and _size(teacher) < 0.9 * _size(student):
         yield "warning", (
             f"The teacher is smaller than its student ({_size(teacher):,} parameters against {_size(student):,}). "
@@ -241,7 +242,7 @@ def heed(findings: Findings) -> None:
     found = list(findings)
     if problems := [message for level, message in found if level == "problem"]:
         raise OdistillError("\n".join(problems))
-    for _, message in found:
+    for message in (message for level, message in found if level == "warning"):
         warn(message)
 
 

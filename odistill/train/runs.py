@@ -45,6 +45,11 @@ class Run(Shown):
 
         return load(self.folder)
 
+    @property
+    def warmup_steps(self) -> int:
+        "How many steps learned from the teacher's own text, before the student took over."
+        return sum("warmup" in record for record in self.history)
+
     def plot(self) -> "Figure":
         "The curves, as a matplotlib figure."
         return show("figures:plot_runs", {self.method: self})

@@ -22,7 +22,7 @@ from ..errors import OdistillError, warn
 from ..llm.models import Model, load
 from ..llm.notes import Note
 from ..stopping import listening, start_run, uninterrupted, wind_down
-from .answers import collect
+from .answers import answers_on_demand, collect
 from .checkpoints import restore_checkpoint
 from .claims import claim
 from .folders import Folder, Saver
@@ -37,6 +37,7 @@ from .rules import heed, require, weight_findings
 from .runs import Run, load_run
 from .sifting import MARKS, lessons_of, sift
 from .validation import kept_student, validate
+from .warm_start import WarmTrainer
 
 # %% ../../nbs/api/train/training.ipynb #9d934d7f
 def load_models(plan: Plan, today: datetime | None = None) -> tuple[Teacher | None, Model]:
@@ -133,6 +134,8 @@ def _ending(hooks: list[Hook]) -> Iterator[None]:
 
 def _last_word(plan: Plan, run: Run) -> None:
     stopped = f"Stopped after step {len(run.history)} of {plan.settings.steps}"
+    if run.finished and run.warmup_steps and plan.settings.progress:
+        print(f"The first {run.warmup_steps} of {len(run.history)} steps were a warm start, on the teacher's text.")
     if not run.finished and plan.settings.out and not run.folder:
         warn(f"{stopped}, so {plan.settings.out} still holds the old run. Make the same call again to go on.")
     elif not run.finished:
@@ -172,6 +175,9 @@ def train(plan: Plan) -> Run:
             if teacher and plan.method.writer == "teacher":
                 replies, learner.kept = lessons_of(plan, _sifted(plan, teacher, run, team, saver))
                 answers |= replies
+            elif teacher and plan.teacher_answers:
+                written = answers_on_demand(plan, teacher, run, team, saver.answered if saver else None)
+                trainer = WarmTrainer(**vars(trainer), plan=plan, answers=written)
             loop(trainer, lambda: validate(plan, trainer, run), hooks)
             run.finished = True
         run.student = kept_student(learner, run)

@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 from statistics import fmean
 
+from ..data.classes import count_classes, find_classes
 from ..engine.sampling import reply
 from ..llm.cards import lineage_after
 from ..llm.models import Model
@@ -36,7 +37,10 @@ def _measure(plan: Plan, trainer: Trainer) -> Record:
         scores, texts = team.gather(list(map(score, examples, texts))), team.gather(texts)
         value = fmean(scores)
     shown = [{"prompt": example.prompt, "text": text} for example, text in zip(plan.held, texts[:8], strict=False)]
-    return {"metric": metric, "value": value, "scores": scores, "answers": shown}
+    record: Record = {"metric": metric, "value": value, "scores": scores, "answers": shown}
+    if scores and (known := find_classes(row.answer for row in plan.held if row.answer)):
+        record["classes"] = {"reference": known, "student": count_classes(known, texts)}
+    return record
 
 # %% ../../nbs/api/train/validation.ipynb #b3e59553
 def validate(plan: Plan, trainer: Trainer, run: Run) -> Record | None:

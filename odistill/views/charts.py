@@ -54,6 +54,7 @@ class Chart:
     lines: list[Line]
     percent: bool = False
     kept: Sequence[Line] = ()  # for each run, the point of the student that it kept, if that is on this chart
+    handovers: Sequence[float] = ()  # for each run, where its warm start ends; 0 if it had none
 
 
 def kept_step(run: Any) -> int | None:
@@ -129,10 +130,12 @@ def charts(runs: Sequence[Any], against: str = "steps") -> list[Chart]:
         for run in runs
     }
     loss_note = losses.pop() if len(losses) == 1 else "each method has its own kind"
+    loss_note += "; a warm start has its own" * any("warmup" in record for run in runs for record in run.history[:1])
     for key, (title, note) in {"loss": ("Loss", loss_note), **_QUANTITIES}.items():
         recorded = [[(at[record["step"]], record.get(key)) for record in run.history] for run, at in placed]
         found.append(_chart(title, note, recorded, key == "truncated"))
-    return [chart for chart in found if any(chart.lines)]
+    handovers = [max((at[it["step"]] for it in run.history if "warmup" in it), default=0) for run, at in placed]
+    return [replace(chart, handovers=handovers) for chart in found if any(chart.lines)]
 
 # %% ../../nbs/api/views/charts.ipynb #42d9574b
 def phases(history: Records) -> dict[str, float]:
@@ -210,6 +213,10 @@ def _draw(chart: Chart, against: str, end: float) -> tuple[str, dict[str, Any]]:
         label = f"kept: step {x:,}" if against == "steps" else "kept"
         marks += [f'<i class="{kind}" style="left: {left(x)}%" data-tick="{label}"></i>'] * alone
     note += "; a halo marks the step kept" * (any(chart.kept) and not alone)
+    for index, x in ((index, x) for index, x in enumerate(chart.handovers) if x):
+        paths.append(f'<path class="od-handover" style="{stroke(index)}" d="M{left(x):g} 0V100"/>')
+        marks += [f'<i class="od-warm" style="width: {left(x)}%" data-tick="warm start"></i>'] * alone
+    note += "; an upright line ends a warm start" * (any(chart.handovers) and not alone)
     change = f"{lines[0][0][3]} → {lines[0][-1][3]}" if alone and len(lines[0]) > 1 else ""
     html = (
         f'<div class="od-chart"><div class="od-chart-head"><b>{chart.title}</b> <span>{change}</span></div>'

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..data.usage import usage_text
 from ..errors import printable
 from ..measure.evaluation import Evaluation, interval
+from .classes import class_table, never_given
 from .frame import escape, fragment, save_page
 from .tables import Cell, html_table, row_heading, text_table
 
@@ -55,6 +56,11 @@ def _drift_notes(general: Evaluation) -> list[str]:
         for name, count in right.items()
         if count < right[start] and interval(general.lead(name))[1] < 0
     ]
+
+
+def _alerts(result: Evaluation) -> list[str]:
+    missing = [never_given(f"“{name}”", counts) for name, counts in result.classes.items()]
+    return [*filter(None, missing)] + (_drift_notes(result.drift) if result.drift else [])
 
 # %% ../../nbs/api/views/evaluation.ipynb #3f8129e2
 def _cells(values: dict[str, float], style: str) -> dict[str, str]:
@@ -113,6 +119,8 @@ def _details(result: Evaluation) -> list[list[list[str]]]:
         title = f"{result.metric} by {result.by}" + f" (the {len(groups)} commonest)" * (len(groups) < len(sizes))
         rows = {f"{label} ({sizes[label]:,})": row for label, row in groups}
         tables.append(table(title, rows, result.metric != "divergence" and binary(result.per_prompt)))
+    if result.classes:
+        tables.append(class_table(result.classes))
     if general := result.drift:
         tables.append(table("drift", {f"general questions ({len(general.examples)})": general.scores}, True))
     return tables
@@ -131,7 +139,7 @@ def evaluation_text(result: Evaluation) -> str:
                 text_table([[a if len(a) < 49 else f"{a[:38]}…{a[-9:]}", *rest] for a, *rest in rows], align="<>")
             )
         )
-    blocks += [textwrap.fill(note, 80) for note in (_drift_notes(result.drift) if result.drift else ())]
+    blocks += ["\n".join(textwrap.fill(note, 80) for note in notes)] if (notes := _alerts(result)) else []
     index = _disagreements_first(result)[0]
     example = result.examples[index]
     texts = [("prompt", example.prompt), ("reference", example.answer)]
@@ -199,9 +207,7 @@ def evaluation_html(result: Evaluation, limit: int | None = 24) -> str:
     for header, *rows in _details(result):
         cells: list[list[str | Cell]] = [[row_heading(f"<bdi>{escape(label)}</bdi>"), *rest] for label, *rest in rows]
         body += f'<div class="od-scroll">{html_table([*map(escape, header)], cells, _DETAILS)}</div>'
-    body += "".join(
-        f'<p class="od-drift">{escape(x)}</p>' for x in (_drift_notes(result.drift) if result.drift else ())
-    )
+    body += "".join(f'<p class="od-drift">{escape(note)}</p>' for note in _alerts(result))
     body += f'<div class="od-label">Answers, widest disagreement first</div>{"".join(cases[:2])}'
     if cases[2:]:
         rest = f" (to_html has all {len(result.examples):,})" if len(cases) < len(result.examples) else ""

@@ -90,6 +90,11 @@ def plot_runs(runs: Mapping[str, Any], against: str = "steps") -> Figure:
         for index, line in enumerate(chart.lines):
             dash, marker = ["-", "--", ":", "-."][index % 4], "o" if len(line) <= 15 else ""
             panel.plot([x for x, _ in line], [y for _, y in line], linestyle=dash, marker=marker, markersize=4)
+        for line2d, x in zip(list(panel.lines), chart.handovers, strict=True):
+            if x:
+                panel.axvspan(0, x, color=line2d.get_color(), alpha=0.1, linewidth=0)
+        if any(chart.handovers) and panel is axes[0]:
+            panel.text(0, 0.99, " warm start", transform=panel.get_xaxis_transform(), va="top", fontsize=8)
         panel.set_title(f"{chart.title}\n", loc="left", fontsize=11, fontweight="bold")
         panel.text(0, 1.05, _plain(chart.note), transform=panel.transAxes, fontsize=8, color="#5d6672")
         panel.set_xlabel(against)

@@ -70,6 +70,11 @@ def _facts(report: Report) -> dict[str, str]:
     facts["Plan"] = (
         f"{settings.steps:,} steps of {settings.batch_size} answers, {weights}, rate {settings.learning_rate:.2g}"
     )
+    if settings.teacher_warmup == "auto":
+        found = report.probe and ("a warm start" if report.probe.cold_start else "no warm start needed")
+        facts["Plan"] += f", {found or 'a warm start if needed'}"
+    elif settings.teacher_warmup:
+        facts["Plan"] += f", a warm start of {round(settings.teacher_warmup * settings.steps):,} steps"
     facts["Tokens"] = ", ".join(f"{kind.replace('_', ' ')} {_span(ends)}" for kind, ends in cost.tokens.items())
     facts["Time"] = "not measured; probe=True does that"
     if report.probe:

@@ -11,11 +11,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ..data.classes import count_classes, find_classes
 from ..data.usage import total_usage, usage_text
 from ..engine.traces import Trace
 from ..llm.notes import ROW_NOTES, note_summary
 from ..methods import METHODS
 from .charts import PHASES, are_shares, charts, draw, is_number, kept_step, number, phases, stroke, total
+from .classes import class_table, never_given
 from .frame import escape, fragment, save_page
 from .tables import Cell, duration, html_table
 from .tokens import labelled, shown_nats
@@ -63,6 +65,9 @@ def _headline(run: Any) -> str:
     notes = [] if run.finished else ["This run has not finished."]
     if run.validations and "validation" not in key_figures(run):
         notes[0] += f" Only the starting student has been validated, at {_score(run, run.validations[0])}."
+    if warm := sum("warmup" in record for record in run.history):
+        after = "Then the student took over." if warm < len(run.history) else "The student has not taken over."
+        notes.append(f"The first {warm:,} steps were a warm start, on the teacher's own text. {after}")
     if (step := kept_step(run)) not in (None, len(run.history)):
         kept = f"step {step:,}" if step else "before training"
         notes.append(f"The student from {kept} validated best, and is the one kept.")
@@ -183,6 +188,24 @@ def _settings(run: Any) -> str:
     rows = ([escape(name), shortened(value)] for name, value in (notes | run.settings).items())
     return _folded("Settings", labelled_table(["Setting", "Value"], rows, kind="od-settings"))
 
+# %% ../../nbs/api/views/run.ipynb #d3d28542
+def _classes(run: Any) -> str:
+    written = [row["answer"] for row in run.teacher_answers if not row.get("dropped")]
+    turns = (run.models.get("teacher") or {}).get("note_turns", [])
+    examples = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+    validated = _before_and_after(run)[1].get("classes", {}) if run.validations else {}
+    known = validated.get("reference", {}) | find_classes(written + examples if written else [])
+    columns = {"teacher's answers": count_classes(known, written)} if known and written else {}
+    notes = [never_given("In the answers trained on, the teacher", counts) for counts in columns.values()]
+    if validated:
+        notes.append(never_given("In validation, the student", validated["student"]))
+        columns |= {f"validation: {who}": dict.fromkeys(known, 0) | counts for who, counts in validated.items()}
+    if not columns:
+        return ""
+    header, *rows = ([*map(escape, row)] for row in class_table(columns))
+    said = "".join(f'<p class="od-wrong od-text">{escape(note)}</p>' for note in notes if note)
+    return f'{said}<div class="od-scroll">{labelled_table(header, rows, "od-runs")}</div>'
+
 # %% ../../nbs/api/views/run.ipynb #cb51c4b1
 ASSETS = ["curves.css", "report.css", "curves.js"]
 
@@ -193,6 +216,7 @@ def run_html(run: Any) -> str:
     body = [
         _headline(run),
         curves,
+        _section("Classes", _classes(run)),
         _section("Time by phase", _time_by_phase(run)),
         *(_section("A watched prompt", _watched(watched, kept_step(run))) for watched in run.watched),
         _section("Validation answers", _answers(run)),
