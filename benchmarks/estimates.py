@@ -26,7 +26,8 @@ def trial(name: str, kind: str) -> dict[str, float]:
     import odistill as od
 
     method, prompts, settings = SETUPS[name]
-    given = {"teacher": od.load(TEACHER), "student": od.load(STUDENT), "progress": False, **settings}
+    given = {role: od.load(name, dtype="float32") for role, name in (("teacher", TEACHER), ("student", STUDENT))}
+    given |= {"progress": False, **settings} | ({"teacher_warmup": 0} if method == "on_policy" else {})
     if kind == "predicted":
         report = od.check(prompts, method=method, probe=True, **given)
         assert report.cost and report.cost.seconds and report.memory, report

@@ -30,13 +30,11 @@ VOCABULARY, RANK, RATE = 151_936, 16, 3e-4
 ROWS = [{"prompt": f"What is {n} + {n * 7 % 31}?" + " Be brief." * (n % 3), "answer": f"It is {n}."} for n in range(64)]
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.1, torch.bfloat16: 0.1}  # half precision changes a few samples
 NOISY = dict.fromkeys(["on_policy, sampled", "reinforce"], 4)  # their gradient rests on the sampled tokens alone
+PRACTICE: dict[str, Any] = {"max_practice_tokens": 4, "teacher_warmup": 0}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "on_policy, LoRA": ("on_policy", {"lora_rank": 4, "max_practice_tokens": 4}),
-    "on_policy, β=0.5, recomputed": (
-        "on_policy",
-        {"beta": 0.5, "max_practice_tokens": 4, "activation_checkpointing": True},
-    ),
-    "on_policy, sampled": ("on_policy", {"estimator": "sampled", "max_practice_tokens": 4}),
+    "on_policy, LoRA": ("on_policy", PRACTICE | {"lora_rank": 4}),
+    "on_policy, β=0.5, recomputed": ("on_policy", PRACTICE | {"beta": 0.5, "activation_checkpointing": True}),
+    "on_policy, sampled": ("on_policy", PRACTICE | {"estimator": "sampled"}),
     "off_policy": ("off_policy", {"lora_rank": 4, "max_answer_tokens": 4, "teacher_temperature": 1.0}),
     "finetune": ("finetune", {"micro_batch_size": 24}),
     "reinforce": ("reinforce", {"max_practice_tokens": 4, "score": lambda _, text: sum(map(ord, text[:1])) % 7}),
@@ -145,10 +143,8 @@ def plain_steps(teacher: od.Model, student: od.Model, batch: int, tokens: int, s
 
 def our_steps(teacher: od.Model, student: od.Model, batch: int, tokens: int, steps: int) -> list[dict[str, Any]]:
     settings: dict[str, Any] = {"lora_rank": RANK, "learning_rate": RATE, "batch_size": batch, "steps": steps}
-    run = od.on_policy(
-        ROWS[:batch], teacher=teacher, student=student, max_practice_tokens=tokens, progress=False, **settings
-    )
-    return run.history
+    settings |= {"max_practice_tokens": tokens, "teacher_warmup": 0}
+    return od.on_policy(ROWS[:batch], teacher=teacher, student=student, progress=False, **settings).history
 
 
 def timings(device: torch.device) -> None:

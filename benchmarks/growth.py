@@ -40,9 +40,8 @@ def noted_step(pair: str, tokens: int) -> dict[str, Any]:
     teacher, student, tokenizer = networks(pair)
     noted = od.load(teacher, tokenizer).with_note(note_of(tokenizer, tokens))
     settings: dict[str, Any] = {"lora_rank": RANK, "learning_rate": 1e-12, "max_practice_tokens": TOKENS, "steps": 2}
-    run = od.on_policy(
-        PROMPTS, teacher=noted, student=od.load(student, tokenizer), **settings, batch_size=8, progress=False
-    )
+    settings |= {"batch_size": 8, "teacher_warmup": 0}
+    run = od.on_policy(PROMPTS, teacher=noted, student=od.load(student, tokenizer), **settings, progress=False)
     return {"seconds": run.history[-1]["seconds"]}
 
 

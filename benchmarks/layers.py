@@ -37,8 +37,9 @@ def speed_up(work: Callable[[], Any], without: Any) -> list[float]:
 
 
 def main() -> None:
-    student = trainable(od.load("HuggingFaceTB/SmolLM2-135M-Instruct"), 16)
-    teacher, prompts = od.load("HuggingFaceTB/SmolLM2-360M-Instruct"), [[100 + row] for row in range(8)]
+    student = trainable(od.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"), 16)
+    teacher = od.load("HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32")
+    prompts = [[100 + row] for row in range(8)]
     tape, results = Tape(student.network), {}
 
     def write(model: od.Model = student) -> list[Any]:

@@ -1,96 +1,143 @@
-"""Race the paths of distillation on real models, at equal steps and with the rate, batch size and rank on defaults."""
+"""The benchmark that decides the defaults: every racer on one task, with no setting but the answer limit.
+
+It uses one thread, so that tasks can run side by side, and its minutes are that thread's. Each result is kept under
+runs/quality as it comes, and a stopped benchmark goes on where it was.
+"""
 
 import argparse
 import json
-import shutil
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any
 
-from tasks import STUDENT, Task, banking, payments, triage
+import numpy as np
+import torch
+from tasks import LARGE, STUDENT, Task, banking, notices, payments, replies, triage
 
 import odistill as od
+from odistill.engine.comparing import mean_divergence
+from odistill.engine.sampling import sample
 from odistill.measure.evaluation import interval
 
-OFF, FORWARD, REVERSE, BOTH = "off-policy", "on-policy, β = 0", "on-policy, β = 1", "off-policy, then β = 1"
+SEEDS = range(3)
+TUNED, OFF, ON, SINGLE = "fine-tuned on the examples", "off-policy", "on-policy", "on-policy, float32"
+Result = dict[str, Any]
 
 
-def racers(task: Task, teacher: od.Model, student: od.Model, runs: Path) -> Iterator[tuple[str, od.Model]]:
-    "Each model in turn. Every run makes one pass over the prompts, and a stopped benchmark goes on where it was."
-    common: dict[str, Any] = {"teacher": teacher, "resume": True, "overwrite": True, "progress": False}
+class Race:
+    "Trains and measures each racer once."
 
-    def off(rows: Any, folder: str) -> od.Model:
-        return od.off_policy(
-            rows, student=student, max_answer_tokens=task.limit, epochs=1, out=runs / folder, **common
-        ).student
+    def __init__(self, task: Task, runs: Path) -> None:
+        self.task, self.runs = task, runs
+        self.load = cache(od.load)
 
-    def on(rows: Any, folder: str, start: od.Model, beta: float) -> od.Model:
-        return od.on_policy(
-            rows, student=start, beta=beta, max_practice_tokens=task.limit, epochs=1, out=runs / folder, **common
-        ).student
+    def teacher(self, dtype: str | None = None) -> od.Model:
+        return self.load(LARGE, dtype=dtype).with_note(self.task.note, examples=self.task.examples)
 
-    yield "teacher", teacher
-    yield "before", student
-    yield "before, given the note", student.with_note(task.note, examples=task.examples)
-    yield OFF, off(task.train, "off")
-    if not (runs / "start").exists():
-        shutil.copytree(runs / "off", runs / "start")  # so that the teacher's answers are not written twice
-    first = len(task.train) * 2 // 3
-    yield BOTH, on(task.train[first:], "both", off(task.train[:first], "start"), beta=1)
-    yield REVERSE, on(task.train, "reverse", student, beta=1)
-    yield FORWARD, on(task.train, "forward", student, beta=0)
+    def kept(self, name: str, measure: Callable[[], Result]) -> Result:
+        file = self.runs / f"{name}.json"
+        if not file.exists():
+            result = measure()
+            file.write_text(json.dumps(result))
+            print(name, f"{fmean(result['right']):.1%}", {k: v for k, v in result.items() if k != "right"}, flush=True)
+        return json.loads(file.read_text())
+
+    def score(self, model: od.Model) -> Result:
+        result = od.evaluate(self.task.test, models={"it": model}, score=self.task.score, max_tokens=self.task.limit)
+        return {"right": result.per_prompt["it"], "says": result.answers["it"][0]}
+
+    def nats(self, student: od.Model) -> float:
+        "Reverse KL of a whole answer: the sum over its tokens, for one sampled answer to each of 48 held-out prompts."
+        rows = od.read_prompts(self.task.test[:48])
+        written = sample(student, [student.chat.prompt_ids(row) for row in rows], max_tokens=self.task.limit)
+        answers = [each.ids for each in written]
+        means = mean_divergence(teacher=self.teacher(), student=student, conversations=rows, answers=answers)
+        return fmean(mean * len(answer) for mean, answer in zip(means, answers, strict=True))
+
+    def train(self, name: str, seed: int) -> Result:
+        "Seed 0 pays for all that the teacher writes. The later seeds reuse the first off-policy run's answers."
+        task, dtype, result = self.task, "float32" if name == SINGLE else None, Result()
+        given: dict[str, Any] = {"student": self.load(STUDENT, dtype=dtype), "seed": seed, "progress": False}
+        given |= {"out": self.runs / f"{name} {seed}", "resume": True}
+        if name != TUNED:
+            given |= {"teacher": self.teacher(dtype), "answers": self.runs / f"{OFF} 0" if seed else None}
+
+        def timed(call: Callable[..., od.Run], *rows: Any, **more: Any) -> od.Run:
+            start, run = time.process_time(), call(*rows, **given, **more)
+            result["minutes"] = result.get("minutes", 0) + (time.process_time() - start) / 60
+            return run
+
+        def stop_once_on_policy(record: dict[str, Any]) -> None:
+            if "warmup" not in record:
+                raise KeyboardInterrupt
+
+        if name == TUNED:
+            run = timed(od.finetune, task.examples)
+        elif name == OFF:
+            run = timed(od.off_policy, task.train, max_answer_tokens=task.limit)
+        else:
+            on_policy = partial(timed, od.on_policy, task.train, max_practice_tokens=task.limit)
+            if name == ON:
+                result["nats_at_hand_over"] = self.nats(on_policy(callback=stop_once_on_policy).student)
+            run = on_policy()
+        result |= {"steps": len(run.history), "warmup_steps": run.warmup_steps}
+        return result | self.score(run.student) | ({"nats": self.nats(run.student)} if name in (OFF, ON) else {})
+
+    def results(self, trained: list[str]) -> dict[str, list[Result]]:
+        "For each racer, a result for each seed."
+        self.runs.mkdir(parents=True, exist_ok=True)
+        student = self.load(STUDENT)
+        untrained = {
+            "teacher": lambda: self.score(self.teacher()),
+            "student": lambda: self.score(student),
+            "student with the note": lambda: self.score(student.with_note(self.task.note, examples=self.task.examples)),
+        }
+        found = {name: [self.kept(name, measure)] for name, measure in untrained.items()}
+        for seed in SEEDS:
+            for name in trained:
+                found.setdefault(name, []).append(self.kept(f"{name} {seed}", partial(self.train, name, seed)))
+        return found
 
 
-def race(task: Task, teacher: od.Model, runs: Path) -> dict[str, Any]:
-    "Held-out scores, and each racer's lead over off-policy, prompt by prompt. Both come with 95% intervals."
-    each, scores, intervals, answers = {}, {}, {}, {}
-    for name, model in racers(task, teacher, od.load(STUDENT), runs):
-        result = od.evaluate(task.test, models={name: model}, score=task.score, max_tokens=task.limit)
-        each |= result.per_prompt
-        scores |= result.scores
-        intervals |= result.intervals
-        answers[name] = result.answers[name][0]
-        print(f"{name}: {scores[name]:.1%}, such as {answers[name]!r}", flush=True)
-    leads = {name: [a - b for a, b in zip(each[name], each[OFF], strict=True)] for name in (FORWARD, REVERSE, BOTH)}
-    return {
-        "scores": scores,
-        "intervals": intervals,
-        "leads": {name: interval(lead) if any(lead) else (0, 0) for name, lead in leads.items()},
-        "first_answers": answers,
-    }
+def bounds(marks: np.ndarray) -> list[float]:
+    "A 95% interval for the mean of `[seeds, prompts]`: a bootstrap over both, or Wilson's where that has no spread."
+    if len(marks) == 1 or marks.min() == marks.max() == 1:
+        return list(interval(marks[0].tolist()))
+    rng, (seeds, prompts) = np.random.default_rng(0), marks.shape
+    draws = [marks[rng.integers(seeds, size=seeds)][:, rng.integers(prompts, size=prompts)] for _ in range(10_000)]
+    return np.quantile([draw.mean() for draw in draws], [0.025, 0.975]).tolist()
 
 
-def speed(task: Task, teacher: od.Model, runs: Path) -> dict[str, Any]:
-    "How many times faster the off-policy student answers 16 prompts than its teacher: three pairs, back to back."
-    models, ratios = {"teacher": teacher, "student": od.load(runs / "off")}, []
-    for _ in range(3):
-        seconds = []
-        for name, model in models.items():
-            start = time.perf_counter()
-            od.evaluate(task.test[:16], models={name: model}, score=task.score, max_tokens=task.limit)
-            seconds.append(time.perf_counter() - start)
-        ratios.append(round(seconds[0] / seconds[1], 1))
-    print(f"The student answers {median(ratios)} times as fast.")
-    return {"faster": sorted(ratios)}
+def summary(results: dict[str, list[Result]]) -> Result:
+    "What the guide's tables are drawn from."
+    marks, racers = {name: np.array([it["right"] for it in seeds]) for name, seeds in results.items()}, {}
+    for name, seeds in results.items():
+        racers[name] = {"score": marks[name].mean(), "interval": bounds(marks[name]), "seeds": [*marks[name].mean(1)]}
+        racers[name] |= {key: [it[key] for it in seeds] for key in seeds[0] if key.startswith(("nats", "warmup"))}
+        racers[name] |= {key: seeds[0][key] for key in ("steps", "minutes", "says") if key in seeds[0]}
+    lead = marks[ON] - marks[OFF]
+    return {"prompts": lead.shape[1], "racers": racers, "lead": lead.mean(), "lead_interval": bounds(lead)}
 
 
 def main() -> None:
+    made, public = {it.__name__: it for it in (triage, payments, notices)}, {"banking": banking, "replies": replies}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["banking", "triage", "payments"])
+    parser.add_argument("task", choices=[*public, *made])
     parser.add_argument("folder", nargs="?", type=Path, help="holds banking77_train.csv and banking77_test.csv")
-    parser.add_argument("--only", choices=["race", "speed"], help="speed needs a finished race, and an idle machine")
+    parser.add_argument("--float32", action="store_true", help="also train on-policy in single precision")
     given = parser.parse_args()
-    if given.task == "banking" and not (given.folder and (given.folder / "banking77_train.csv").is_file()):
+    if given.task in public and not (given.folder and (given.folder / "banking77_train.csv").is_file()):
         parser.error("give the folder that holds BANKING77, as banking77_train.csv and banking77_test.csv")
-    task = banking(given.folder) if given.task == "banking" else {"triage": triage, "payments": payments}[given.task]()
-    teacher, file = od.load(task.teacher).with_note(task.note, examples=task.examples), f"quality_{given.task}.json"
-    saved = Path(__file__).with_name(file)
-    results = json.loads(saved.read_text(encoding="utf-8")) if given.only and saved.exists() else {}
-    for part in (part for part in (race, speed) if given.only in (None, part.__name__)):
-        results |= part(task, teacher, Path("runs/quality", given.task))
-        saved.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "Stopped after step|Columns in no prompt")
+    task = public[given.task](given.folder) if given.task in public else made[given.task]()
+    results = Race(task, Path("runs/quality", given.task)).results([OFF, ON, TUNED, *[SINGLE] * given.float32])
+    rounded = json.loads(json.dumps(summary(results)), parse_float=lambda text: round(float(text), 4))
+    Path(__file__).with_name(f"quality_{given.task}.json").write_text(json.dumps(rounded, indent=1) + "\n")
 
 
 if __name__ == "__main__":

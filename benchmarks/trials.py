@@ -15,12 +15,14 @@ from gpu import qwen_shaped
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import odistill as od
+from odistill.llm.sources import fast_dtype
 
 TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, RANK, RATE = 64, 16, 3e-4
 PROMPTS = [example.messages for example in od.read_prompts(Path(__file__).with_name("prompts.jsonl"))]
 GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+DEVICE = "cuda" if GPU else "cpu"
+DTYPE = fast_dtype(torch.device(DEVICE))  # of both libraries' weights
 
 
 def now() -> float:
@@ -44,17 +46,17 @@ def windowed(layers: int, vocabulary: int) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=DTYPE).to(DEVICE).eval()
 
 
-def networks(pair: str) -> tuple[Any, Any, Any]:
+def networks(pair: str, dtype: torch.dtype = DTYPE) -> tuple[Any, Any, Any]:
     "The teacher, the student and the tokenizer, loaded the same way for both libraries."
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(STUDENT)
     if pair == "qwen":
         tokenizer.add_tokens([f"<spare{number}>" for number in range(151_936 - len(tokenizer))])
-        return qwen_shaped("teacher", DEVICE, DTYPE), qwen_shaped("student", DEVICE, DTYPE), tokenizer
+        return qwen_shaped("teacher", DEVICE, dtype), qwen_shaped("student", DEVICE, dtype), tokenizer
     if pair == "windowed":
         return windowed(6, len(tokenizer)), windowed(3, len(tokenizer)), tokenizer
     teacher, student = (
-        AutoModelForCausalLM.from_pretrained(n, dtype=DTYPE, device_map=DEVICE) for n in (TEACHER, STUDENT)
+        AutoModelForCausalLM.from_pretrained(n, dtype=dtype, device_map=DEVICE) for n in (TEACHER, STUDENT)
     )
     return teacher, student, tokenizer
 
@@ -70,14 +72,16 @@ def odistill_on_policy(pair: str, batch: int, steps: int, limit: int = TOKENS) -
     teacher, student, tokenizer = networks(pair)
     models = {"teacher": od.load(teacher, tokenizer), "student": od.load(student, tokenizer)}
     settings: dict[str, Any] = {"lora_rank": RANK, "learning_rate": RATE, "batch_size": batch, "steps": steps}
-    run = od.on_policy(PROMPTS[: batch * steps], **models, **settings, max_practice_tokens=limit, progress=False)
+    settings |= {"max_practice_tokens": limit, "teacher_warmup": 0}
+    run = od.on_policy(PROMPTS[: batch * steps], **models, **settings, progress=False)
     return after_warm_up(run.history)
 
 
-def trl_settings(folder: str) -> dict[str, Any]:
-    "No activation checkpointing and no bf16 on a CPU: both are TRL's defaults, and both slow it there."
+def trl_settings(folder: str, student: Any) -> dict[str, Any]:
+    "No activation checkpointing, and bf16 only with such weights: both are TRL's defaults, and can slow it."
     quiet = {"output_dir": folder, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    return quiet | {"learning_rate": RATE, "gradient_checkpointing": False, "bf16": GPU, "use_cpu": not GPU}
+    mixed = student.dtype == torch.bfloat16  # faster than such weights alone
+    return quiet | {"learning_rate": RATE, "gradient_checkpointing": False, "bf16": mixed, "use_cpu": not GPU}
 
 
 def lora() -> Any:
@@ -86,11 +90,11 @@ def lora() -> Any:
     return LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def trl_on_policy(pair: str, batch: int, steps: int, limit: int = TOKENS) -> dict[str, Any]:
+def trl_on_policy(pair: str, batch: int, steps: int, limit: int = TOKENS, dtype: str = "") -> dict[str, Any]:
     from datasets import Dataset
     from trl import DistillationConfig, DistillationTrainer
 
-    teacher, student, tokenizer = networks(pair)
+    teacher, student, tokenizer = networks(pair, getattr(torch, dtype, DTYPE))
     records: list[dict[str, Any]] = []
 
     def timed(phase: str, work: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -124,7 +128,7 @@ def trl_on_policy(pair: str, batch: int, steps: int, limit: int = TOKENS) -> dic
         Timed(
             model=student,
             teacher_model=teacher,
-            args=DistillationConfig(**trl_settings(folder), **sizes, **own),
+            args=DistillationConfig(**trl_settings(folder, student), **sizes, **own),
             train_dataset=Dataset.from_dict({"prompt": PROMPTS[: batch * steps]}),
             processing_class=tokenizer,
             peft_config=lora(),
@@ -166,7 +170,7 @@ def trl_off_policy(pair: str, batch: int, steps: int) -> dict[str, Any]:
     sampling = now() - start
     with TemporaryDirectory() as folder:
         own = {"per_device_train_batch_size": batch, "max_steps": steps, "completion_only_loss": True}
-        config, data = SFTConfig(**trl_settings(folder), **own), Dataset.from_list(rows)
+        config, data = SFTConfig(**trl_settings(folder, student), **own), Dataset.from_list(rows)
         SFTTrainer(student, config, train_dataset=data, processing_class=tokenizer, peft_config=adapter).train()
     tokens = sum(sum(row["completion_mask"]) for row in rows)
     return {"tokens": tokens, "seconds": now() - start, "phases": {"sample": sampling}}

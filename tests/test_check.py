@@ -79,19 +79,19 @@ def test_different_vocabularies_stop_on_policy_only(models):
 @pytest.mark.parametrize("template", [None, TEMPLATE])
 def test_different_stop_tokens_are_both_named(models, template):
     pair = {"teacher": models["teacher"], "student": with_tokenizer(template=template, eos="<|endoftext|>")}
-    assert says(od.check(PROMPTS, **pair).warnings, "<|endoftext|>", "<|end|>", "supervised start")
-    assert not od.check(PROMPTS, **pair, method="off_policy").warnings
-    with pytest.warns(OdistillWarning, match="supervised start"):
-        require(PROMPTS, **pair)
+    assert says(od.check(PROMPTS, **pair).notes, "<|endoftext|>", "<|end|>", "warm start")
+    assert not od.check(PROMPTS, **pair, method="off_policy").warnings + od.check(PROMPTS, **pair).warnings
+    with pytest.warns(OdistillWarning, match="endoftext.*teacher_warmup"):
+        require(PROMPTS, **pair, teacher_warmup=0)
 
 
-def test_the_advised_start_settles_the_stop_tokens(models):
+def test_the_teachers_text_settles_the_stop_tokens(models):
     base = with_tokenizer(template=None, eos="<|endoftext|>")
     assert says(od.check(teacher=models["teacher"], student=base).notes, "no chat template", "teacher's")
     assert says(od.check(teacher=base, student=models["student"]).warnings, "teacher has no chat template")
     with warnings.catch_warnings(action="ignore"):
         start = od.off_policy(PROMPTS[:2], teacher=models["teacher"], student=base, steps=1, max_answer_tokens=2)
-    assert not od.check(PROMPTS, teacher=models["teacher"], student=start.student).warnings
+    assert not od.check(PROMPTS, teacher=models["teacher"], student=start.student, teacher_warmup=0).warnings
 
 
 def test_a_thinking_teacher(models):
@@ -331,5 +331,5 @@ def test_the_form_shows_its_errors(models):
 def test_a_real_base_student_under_a_chat_teacher():
     names = {"teacher": "HuggingFaceTB/SmolLM2-360M-Instruct", "student": "HuggingFaceTB/SmolLM2-135M"}
     report = od.check("sample:payments", **names)
-    assert report.ok and says(report.warnings, "<|endoftext|>", "<|im_end|>", "supervised start")
+    assert report.ok and says(report.notes, "<|endoftext|>", "<|im_end|>", "warm start")
     assert report.licences == dict.fromkeys(names.values(), "apache-2.0")

@@ -156,7 +156,8 @@ def answers_on_demand(
     plan: Plan, teacher: Teacher, run: Run, team: Team, record: Callable[[list[Record]], None] | None
 ) -> Callable[[list[int]], dict[int, Reply]]:
     "For a warm start: a function from items to what is taught of their answers, which asks for each only once."
-    run.teacher_answers = team.first(lambda: run.teacher_answers)
+    run.teacher_answers = rows = team.first(lambda: run.teacher_answers)
+    _keep(rows, team.first(lambda: _borrowed(plan, teacher, {row["index"] for row in rows})), record)
 
     def land(replies: dict[int, Reply]) -> None:
         _keep(run.teacher_answers, [_row(plan, teacher, item, reply) for item, reply in replies.items()], record)

@@ -56,6 +56,7 @@ def on_policy(
     estimator: Literal["exact", "sampled", "words"] = Settings.estimator,
     loss: Callable[..., Any] | None = None,
     teacher_warmup: float | Literal["auto"] = Settings.teacher_warmup,
+    answers: str | Path | None = None,
     **common: Unpack[Common],
 ) -> Run:
     """Train the student on its own answers, with the teacher grading every token.

@@ -111,4 +111,10 @@ def test_a_new_run_gives_the_released_numbers(case):
 
 def test_check_prints_the_released_reports(monkeypatch):
     monkeypatch.setattr("odistill.measure.advice._HANDFUL", 0)  # the release did not warn of five prompts
+    check = od.check
+
+    def purely(**given):  # the upgrade step: a warm start adds to the plan and the cost
+        return check(**given, **{"teacher_warmup": 0} if "method" not in given else {})
+
+    monkeypatch.setattr(od, "check", purely)
     assert frozen.reports() == REPORTS
