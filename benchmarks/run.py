@@ -92,7 +92,9 @@ def races(results: dict[str, Any]) -> str:
         lines += [f"| **odistill ÷ TRL** | {speed} | {memory} | | |"]
         if part == "on8" and "single" in results:
             [[it]] = results["single"]
-            lines += [f"| TRL in float32 | {it['tokens'] / it['seconds']:.1f} | {it['peak_gb']:.2f} | {it['seconds']:.1f} | |"]
+            lines += [
+                f"| TRL in float32 | {it['tokens'] / it['seconds']:.1f} | {it['peak_gb']:.2f} | {it['seconds']:.1f} | |"
+            ]
         if machine and (batch := {"on8": 8, "on32": 32}.get(part)):
             lines += [f"| the plain step's limit | | | {limit(machine, batch, pair[0]['tokens']):.1f} | |"]
     return "\n".join(lines)
