@@ -28,6 +28,7 @@ def calls(folder):
 
     return {
         "on": (od.on_policy, taught | {"max_practice_tokens": 8, "watch": ["w"], "lora_rank": 2}),
+        "warm": (od.on_policy, taught | {"max_practice_tokens": 8, "teacher_warmup": 0.5}),
         "off": (od.off_policy, taught | {"teacher": teacher, "batch_size": 1}),  # one process has nothing to do
         "rl": (od.reinforce, common | {"score": lambda e, text: len(text), "samples_per_prompt": 3, "batch_size": 6}),
     }

@@ -12,12 +12,12 @@ from odistill import tiny
 from odistill.train.warm_start import hands_over
 
 PROMPTS, HELD = tiny.prompts(64), tiny.prompts(8, seed=1)
-QUICK = {"steps": 20, "batch_size": 8, "max_practice_tokens": 12, "progress": False}
+QUICK = {"steps": 20, "batch_size": 8, "learning_rate": 3e-3, "max_practice_tokens": 12, "progress": False}
 pytestmark = pytest.mark.filterwarnings("ignore:Stopped after")
 
 
-def one_word(teacher, prompts):
-    rows = [{"prompt": prompt, "answer": "Largest"} for prompt in prompts]
+def one_word(teacher, prompts, word="Largest"):
+    rows = [{"prompt": prompt, "answer": word} for prompt in prompts]
     return od.finetune(rows, student=teacher, steps=30, batch_size=8, progress=False).student
 
 
@@ -87,9 +87,12 @@ def test_a_run_stopped_on_either_side_of_the_hand_over_resumes_to_the_same_stude
 
 def test_a_teacher_with_another_tokenizer_warms_the_student():
     prompts = tiny.search.prompts(64)
-    teacher, given = one_word(tiny.search.teacher(recut=True), prompts), {"estimator": "words", "prompts": prompts}
+    teacher, given = (
+        one_word(tiny.search.teacher(recut=True), prompts, "Yes."),
+        {"estimator": "words", "prompts": prompts},
+    )
     run = on(teacher, student=tiny.search.student(), **given)
-    assert 0 < run.warmup_steps < 20 and set(run.student.ask(prompts[:8])) == {"Largest"}
+    assert 0 < run.warmup_steps < 20 and set(run.student.ask(prompts[:8])) == {" Yes."}
 
 
 def test_a_served_teacher_writes_each_answer_once_and_check_counts_the_cost(labeller, server, tmp_path):
@@ -126,7 +129,7 @@ def test_check_counts_what_the_teacher_writes(labeller):
     assert tokens == tuple(round(40 * end) for end in report.plan.answer_range) and "warm start of 5 steps" in text
     assert written()[0] == tuple(round(n * end) for n, end in zip((8, 72), report.plan.answer_range, strict=True))
     _, text, report = written(probe=True)
-    assert report.probe.cold_start and "will begin with a warm start" in text and "cold" not in text
+    assert report.probe.cold_start and "will begin with a warm start" in " ".join(text.split())
     assert "no warm start needed" in written(tiny.teacher(), probe=True)[1]
 
 

@@ -132,14 +132,13 @@ def _tokens(plan: Plan, answer: float, warm: float) -> dict[str, float]:
     asked = plan.asked if method.writer == "teacher" else min(count * warm / settings.samples_per_prompt, plan.rows)
     tried, opening = min(8, plan.rows) * (settings.teacher_warmup == "auto"), min(OPENING, answer)
     read = (count if tried or settings.estimator == "exact" else practice) + (0 if plan.scorer else held)
+    read *= method.teacher_reads
     own = practice * settings.student_share + held * bool(plan.scorer or method.writer == "student")
     theirs = asked + practice * (1 - settings.student_share)
     return {
         "student_output": own * answer,
-        "teacher_input": asked * prompt
-        + tried * (2 * prompt + opening)
-        + method.teacher_reads * read * (prompt + answer),
         "teacher_output": theirs * answer + tried * opening,
+        "teacher_input": asked * prompt + tried * (2 * prompt + opening) + read * (prompt + answer),
         "training": count * (plan.lengths.prompt + answer),
     }
 

@@ -226,7 +226,7 @@ def _draw(chart: Chart, against: str, end: float) -> tuple[str, dict[str, Any]]:
     )
     return html, {"title": chart.title, "lines": lines}
 
-
+# %% ../../nbs/api/views/charts.ipynb #f1ccd40e
 def draw(found: Sequence[Chart], against: str = "steps", end: float = 0) -> tuple[str, list[dict[str, Any]]]:
     "The charts as HTML on an axis that reaches at least to `end`, and the points that `curves.js` reads out."
     end = max([end, *(line[-1][0] for chart in found for line in chart.lines if line)]) or 1
