@@ -74,9 +74,14 @@ def written_out(
     opening: list[Tensor] | None,  # Keys and values `[heads, tokens, size]` that come before every row
 ) -> Tensor:
     "Attention within each row, and to an opening that is held once."
-    scores = query.shape[0] * query.shape[1] * (key.shape[2] + (opening[0].shape[1] if opening else 0))
-    count = max(1, (2**20 if query.is_cpu else 2**25) // scores)
+    scores = query.shape[1] * (key.shape[2] + (opening[0].shape[1] if opening else 0))
+    count = max(1, (2**20 if query.is_cpu else 2**25) // scores)  # queries in a slice, from as few rows as possible
+    whole = (query, key, value, asking.expand(len(query), -1), seen.expand(len(query), -1))
     mix = partial(checkpoint, _mix, use_reentrant=False, preserve_rng_state=False) if torch.is_grad_enabled() else _mix
-    with torch.autocast(query.device.type, enabled=False):
+
+    def band(query: Tensor, key: Tensor, value: Tensor, asking: Tensor, seen: Tensor) -> Tensor:
         slices = zip(query.split(count, 2), asking.split(count, 1), strict=True)
         return torch.cat([mix(some, at, key, value, seen, opening, gaze) for some, at in slices], 2)
+
+    with torch.autocast(query.device.type, enabled=False):
+        return torch.cat(list(map(band, *(each.split(max(1, count // query.shape[2])) for each in whole))))
