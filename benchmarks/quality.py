@@ -8,24 +8,42 @@ import argparse
 import json
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from tasks import LARGE, STUDENT, Task, banking, notices, payments, replies, triage
+from tasks import LARGE, STUDENT, Task, banking, notices, replies, triage
 
 import odistill as od
 from odistill.engine.comparing import mean_divergence
+from odistill.engine.reading import Targets, Transcript
 from odistill.engine.sampling import sample
 from odistill.measure.evaluation import interval
+from odistill.train.loop import Trainer
 
 SEEDS = range(3)
 TUNED, OFF, ON, SINGLE = "fine-tuned on the examples", "off-policy", "on-policy", "on-policy, float32"
 Result = dict[str, Any]
+
+
+def remembering(known: dict[Any, Any], reuse: bool) -> Callable[..., Targets]:
+    "A `Trainer.read` that keeps the teacher's states for each answer, and with `reuse` reads only the new ones."
+    read = Trainer.read
+
+    def remembered(trainer: Trainer, transcripts: list[Transcript]) -> Targets:
+        keyed = [((*it.prompt, *it.answer), it) for it in transcripts]
+        if new := [(key, it) for key, it in keyed if not reuse or key not in known]:
+            states, known["expand"], _ = read(trainer, [it for _, it in new])
+            known.update({key: state for (key, _), state in zip(new, states, strict=True)})
+        return Targets([known[key] for key, _ in keyed], known["expand"])
+
+    return remembered
 
 
 class Race:
@@ -33,7 +51,7 @@ class Race:
 
     def __init__(self, task: Task, runs: Path) -> None:
         self.task, self.runs = task, runs
-        self.load = cache(od.load)
+        self.load, self.readings = cache(od.load), defaultdict(dict)
 
     def teacher(self, dtype: str | None = None) -> od.Model:
         return self.load(LARGE, dtype=dtype).with_note(self.task.note, examples=self.task.examples)
@@ -59,7 +77,7 @@ class Race:
         return fmean(mean * len(answer) for mean, answer in zip(means, answers, strict=True))
 
     def train(self, name: str, seed: int) -> Result:
-        "Seed 0 pays for all that the teacher writes. The later seeds reuse the first off-policy run's answers."
+        "Seed 0 pays for all that the teacher writes and reads. The later seeds reuse what they can of that."
         task, dtype, result = self.task, "float32" if name == SINGLE else None, Result()
         given: dict[str, Any] = {"student": self.load(STUDENT, dtype=dtype), "seed": seed, "progress": False}
         given |= {"out": self.runs / f"{name} {seed}", "resume": True}
@@ -78,12 +96,14 @@ class Race:
         if name == TUNED:
             run = timed(od.finetune, task.examples)
         elif name == OFF:
-            run = timed(od.off_policy, task.train, max_answer_tokens=task.limit)
+            steps = od.check(task.train, teacher=self.teacher(), student=self.load(STUDENT)).plan.settings.steps
+            run = timed(od.off_policy, task.train, max_answer_tokens=task.limit, steps=steps)
         else:
             on_policy = partial(timed, od.on_policy, task.train, max_practice_tokens=task.limit)
-            if name == ON:
-                result["nats_at_hand_over"] = self.nats(on_policy(callback=stop_once_on_policy).student)
-            run = on_policy()
+            with patch.object(Trainer, "read", remembering(self.readings[dtype], reuse=seed > 0)):
+                if name == ON:
+                    result["nats_at_hand_over"] = self.nats(on_policy(callback=stop_once_on_policy).student)
+                run = on_policy()
         result |= {"steps": len(run.history), "warmup_steps": run.warmup_steps}
         return result | self.score(run.student) | ({"nats": self.nats(run.student)} if name in (OFF, ON) else {})
 
@@ -124,7 +144,7 @@ def summary(results: dict[str, list[Result]]) -> Result:
 
 
 def main() -> None:
-    made, public = {it.__name__: it for it in (triage, payments, notices)}, {"banking": banking, "replies": replies}
+    made, public = {it.__name__: it for it in (triage, notices)}, {"banking": banking, "replies": replies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=[*public, *made])
     parser.add_argument("folder", nargs="?", type=Path, help="holds banking77_train.csv and banking77_test.csv")

@@ -4,7 +4,6 @@ import calendar
 import itertools
 import json
 import random
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,32 +135,6 @@ def triage() -> Task:
     examples = [next(row for *its, row in rows if tuple(its) == kind) for kind in kinds]
     rest = [row for *_, row in rows if row not in examples]
     return Task(POLICY, examples, [row["prompt"] for row in rest[:192]], rest[192:], "json", limit=28)
-
-
-def payments() -> Task:
-    "A sentence: two templated facts and a question about one, from the sample prompts that come with odistill."
-
-    def row(example: od.Example) -> dict[str, Any]:
-        both = re.findall(r"In (\w+) we paid (\w+) (\$\d+) for (\w+)\.", example.prompt)
-        asked, other = both if example.answer in both[0] else both[::-1]
-        answer = "We paid {1} {2} for {3} in {0}.".format(*asked)
-        return {
-            "prompt": example.prompt,
-            "answer": answer,
-            "facts": [example.answer],
-            "decoys": [other[asked.index(example.answer)]],
-        }
-
-    train, test = od.read_prompts("sample:payments"), od.read_prompts("sample:payments_test")
-    note = "Answer in one short sentence."
-    return Task(
-        note,
-        list(map(row, train[:4])),
-        [it.prompt for it in train[4:]],
-        list(map(row, test)),
-        states_the_facts,
-        limit=24,
-    )
 
 
 COUNTRIES = {

@@ -14,7 +14,7 @@ from statistics import fmean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tasks import payments
+from tasks import MEDIUM, STUDENT
 
 import odistill as od
 from odistill.data.scores import scorer
@@ -65,7 +65,7 @@ def gold(prompts: Sequence[Any], *, teacher: od.Model, student: od.Model, beta: 
 
 
 def on(prompts: Sequence[Any], **given: Any) -> od.Model:
-    return od.on_policy(prompts, progress=False, **given).student
+    return od.on_policy(prompts, teacher_warmup=0, progress=False, **given).student
 
 
 def off(prompts: Sequence[Any], *, max_practice_tokens: int, **given: Any) -> od.Model:
@@ -108,27 +108,29 @@ def distance(teacher: od.Model, student: od.Model, rows: Sequence[Any], limit: i
 
 def real(name: str, rival: str, results: dict[str, Any]) -> None:
     "After one off-policy pass over the prompts, a second pass by each way."
-    task, common = payments(), {"batch_size": 8, "learning_rate": 3e-4, "lora_rank": 16, "seed": 0, "steps": 24}
-    teacher = od.load(task.teacher).with_note(task.note)
-    common |= {"teacher": teacher, "max_practice_tokens": task.limit}
+    prompts, test, limit = od.read_prompts("sample:payments"), od.read_prompts("sample:payments_test"), 16
+    teacher = od.load(MEDIUM, dtype="float32").with_note("Answer in one short sentence.")
+    common = {"batch_size": 8, "learning_rate": 3e-4, "lora_rank": 16, "seed": 0, "steps": 24}
+    common |= {"teacher": teacher, "max_practice_tokens": limit}
 
     def measure(title: str, model: od.Model) -> None:
         "An answer is right if it holds the fact and ends, since copying the whole prompt holds the fact too."
-        replies = reply(model, task.test, task.limit)
-        right = [float(contains(row, it.text) and not it.truncated) for row, it in zip(task.test, replies, strict=True)]
+        replies = reply(model, test, limit)
+        right = [float(contains(row, it.text) and not it.truncated) for row, it in zip(test, replies, strict=True)]
         results[title] = {"right": fmean(right), "interval": interval(right), "says": [it.text for it in replies[:4]]}
         if model is not teacher:
-            nats = distance(teacher, model, task.test, task.limit)
+            nats = distance(teacher, model, test, limit)
             results[title] |= {"nats": fmean(nats), "error": stdev(nats) / len(nats) ** 0.5}
         print(title, results[title], flush=True)
 
-    _, contains = scorer(task.score, task.test)
+    _, contains = scorer("contains", test)
     with TemporaryDirectory() as folder:
-        start = od.load(off(task.train, student=name, out=Path(folder, "run"), **common).save(Path(folder, "start")))
+        first = off(prompts, student=od.load(name, dtype="float32"), out=Path(folder, "run"), **common)
+        start = od.load(first.save(Path(folder, "start")), dtype="float32")
         measure("the start", start)
         ways = {"words": partial(on, estimator="words"), "off-policy": partial(off, answers=Path(folder, "run"))}
         for way, train in (ways | {rival: partial(gold, beta=0.5) if rival == "GOLD" else on}).items():
-            measure(way, train(task.train, student=start, **common))
+            measure(way, train(prompts, student=start, **common))
     if rival != "GOLD":
         measure("the teacher", teacher)
 
@@ -136,7 +138,7 @@ def real(name: str, rival: str, results: dict[str, Any]) -> None:
 PARTS = {
     "tiny": tiny,
     "gpt2": partial(real, "openai-community/gpt2", "GOLD"),
-    "smollm": partial(real, "HuggingFaceTB/SmolLM2-135M-Instruct", "same vocabulary, exact"),
+    "smollm": partial(real, STUDENT, "same vocabulary, exact"),
 }
 
 

@@ -226,9 +226,10 @@ class Settings(_Values):
         if self.epochs is not None:
             steps = math.ceil(chosen.answer_count(rows) / chosen.batch_size)
         else:  # one pass over the prompts, or as many as it takes to learn something
-            steps = self.steps or max(math.ceil(rows * group / chosen.batch_size), 60 if toy else 24)
+            least = 60 if toy or method.teacher_reads else 24  # a teacher's doubts take longer to learn than its text
+            steps = self.steps or max(math.ceil(rows * group / chosen.batch_size), least)
         if rank and not toy and not method.rewarded:  # a small model in a short run has no time for small steps
-            rate = max(rate, 2e-3 / math.sqrt(max(1, steps / 50) * max(1, parameters / 135e6)))
+            rate = max(rate, 2e-3 / math.sqrt(max(1, steps / 60) * max(1, parameters / 135e6)))
         auto = {"learning_rate": float(f"{rate:.2g}"), "validate_every": math.ceil(steps / 4)}
         if not (method.teacher_reads and self.student_share):  # the student would never take over
             auto["teacher_warmup"] = 0

@@ -137,8 +137,8 @@ def _tokens(plan: Plan, answer: float, warm: float) -> dict[str, float]:
     theirs = asked + practice * (1 - settings.student_share)
     return {
         "student_output": own * answer,
-        "teacher_output": theirs * answer + tried * opening,
         "teacher_input": asked * prompt + tried * (2 * prompt + opening) + read * (prompt + answer),
+        "teacher_output": theirs * answer + tried * opening,
         "training": count * (plan.lengths.prompt + answer),
     }
 

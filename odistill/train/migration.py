@@ -6,19 +6,22 @@
 __all__ = ['EDITION', 'ABSENT', 'as_first_meant']
 
 # %% ../../nbs/api/train/migration.ipynb #4c5baf70
+import math
 from dataclasses import replace
 from typing import Any
 
-from ..settings import Settings
+from ..settings import TOY_PARAMETERS, Settings
 
 # %% ../../nbs/api/train/migration.ipynb #17a3a44d
 EDITION = 2
 ABSENT = {"teacher_warmup": 0}  # a stored run that lacks one of these settings ran with this value
 
 
-def as_first_meant(given: Settings, chosen: Settings, stored: dict[str, Any]) -> Settings:
-    "`chosen`, which is `given` with today's defaults, for a run of the first edition whose settings are `stored`."
+def as_first_meant(given: Settings, stored: dict[str, Any], **facts: Any) -> Settings:
+    "`given.resolve(**facts)`, for a run of the first edition whose settings are `stored`."
     kept = {name: value for name, value in ABSENT.items() if getattr(given, name) == "auto"}
     if given.learning_rate == "auto" and stored.get("learning_rate") == 3e-4:
         kept["learning_rate"] = stored["learning_rate"]
-    return replace(chosen, **kept)
+    if given.steps is None and given.epochs is None and facts["parameters"] >= TOY_PARAMETERS:
+        kept["steps"] = max(24, math.ceil(facts["rows"] * given.samples_per_prompt / given.resolve(**facts).batch_size))
+    return replace(given, **kept).resolve(**facts)

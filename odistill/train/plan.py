@@ -139,9 +139,9 @@ class Plan(_Request):
     def settings(self) -> Settings:
         "The settings as the run will use them."
         size, rank = self.student.parameters, self.student.lora_rank
-        chosen = self.given.resolve(parameters=size, device=self.started["device"], rows=self.rows, adapter_rank=rank)
+        facts = {"parameters": size, "device": self.started["device"], "rows": self.rows, "adapter_rank": rank}
         stored = None if "defaults" in self.started else earlier_run(self.given)
-        return as_first_meant(self.given, chosen, stored["settings"]) if stored else chosen
+        return as_first_meant(self.given, stored["settings"], **facts) if stored else self.given.resolve(**facts)
 
     @cached_property
     def trained(self) -> int:

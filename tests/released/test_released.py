@@ -3,9 +3,11 @@
 import json
 import shutil
 from ast import literal_eval
+from functools import partial
 
 import frozen
 import pytest
+from helpers import stop_after
 
 import odistill as od
 from odistill.settings import make_settings
@@ -117,4 +119,21 @@ def test_check_prints_the_released_reports(monkeypatch):
         return check(**given, **{"teacher_warmup": 0} if "method" not in given else {})
 
     monkeypatch.setattr(od, "check", purely)
-    assert frozen.reports() == REPORTS
+    now, was = frozen.reports(), dict(REPORTS)
+    words = [sorted(" ".join(each.pop("on_policy")).replace(",", "").split()) for each in (now, was)]
+    assert now == was and words[0] == words[1]  # there, the release gave the teacher's output before its input
+
+
+def test_a_released_run_on_a_real_model_resumes_under_its_own_defaults(tmp_path, monkeypatch):
+    """The fixtures' models are toys, whose steps and rate never changed. Here they count as real."""
+    for module in ("settings", "train.migration"):
+        monkeypatch.setattr(f"odistill.{module}.TOY_PARAMETERS", 0)
+    call = partial(od.on_policy, ["a", "bb", "ccc"], **frozen.models(), max_practice_tokens=2, progress=False)
+    then = {"steps": 24, "learning_rate": 3e-4, "teacher_warmup": 0}
+    call(**then, out=tmp_path, callback=stop_after(22))
+    stored = json.loads((tmp_path / "run.json").read_bytes())
+    del stored["started"]["defaults"], stored["settings"]["teacher_warmup"]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    resumed = call(out=tmp_path, resume=True)
+    assert resumed.finished and len(resumed.history) == 24 and not resumed.warmup_steps
+    assert resumed.history[-1]["learning_rate"] == pytest.approx(3e-4 / 24)
