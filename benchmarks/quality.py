@@ -77,12 +77,15 @@ class Race:
         return fmean(mean * len(answer) for mean, answer in zip(means, answers, strict=True))
 
     def train(self, name: str, seed: int) -> Result:
-        "Seed 0 pays for all that the teacher writes and reads. The later seeds reuse what they can of that."
+        "The first off-policy run pays for the teacher's writing, and a racer's first seed for all of its reading."
         task, dtype, result = self.task, "float32" if name == SINGLE else None, Result()
         given: dict[str, Any] = {"student": self.load(STUDENT, dtype=dtype), "seed": seed, "progress": False}
         given |= {"out": self.runs / f"{name} {seed}", "resume": True}
         if name != TUNED:
-            given |= {"teacher": self.teacher(dtype), "answers": self.runs / f"{OFF} 0" if seed else None}
+            given |= {
+                "teacher": self.teacher(dtype),
+                "answers": self.runs / f"{OFF} 0" if seed or name != OFF else None,
+            }
 
         def timed(call: Callable[..., od.Run], *rows: Any, **more: Any) -> od.Run:
             start, run = time.process_time(), call(*rows, **given, **more)
@@ -139,8 +142,9 @@ def summary(results: dict[str, list[Result]]) -> Result:
         racers[name] = {"score": marks[name].mean(), "interval": bounds(marks[name]), "seeds": [*marks[name].mean(1)]}
         racers[name] |= {key: [it[key] for it in seeds] for key in seeds[0] if key.startswith(("nats", "warmup"))}
         racers[name] |= {key: seeds[0][key] for key in ("steps", "minutes", "says") if key in seeds[0]}
-    lead = marks[ON] - marks[OFF]
-    return {"prompts": lead.shape[1], "racers": racers, "lead": lead.mean(), "lead_interval": bounds(lead)}
+    lead, racers[OFF]["minutes"] = marks[ON] - marks[OFF], results[OFF][1]["minutes"]
+    facts = {"prompts": lead.shape[1], "writing_minutes": results[OFF][0]["minutes"] - racers[OFF]["minutes"]}
+    return facts | {"racers": racers, "lead": lead.mean(), "lead_interval": bounds(lead)}
 
 
 def main() -> None:

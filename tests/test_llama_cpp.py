@@ -92,7 +92,7 @@ def test_a_real_model_answers_and_stops_as_in_transformers(kind, tolerance, tmp_
 
 @pytest.mark.long
 def test_the_whole_path_with_a_served_teacher(odistill, tmp_path, monkeypatch):
-    """Smaller than the guide's job, by the same commands."""
+    """From a policy and a few examples, by the guides' commands."""
     monkeypatch.chdir(tmp_path)
     odistill(f"export {LARGE} teacher --gguf q8_0 --dtype bfloat16")
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")

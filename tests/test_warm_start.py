@@ -41,10 +41,11 @@ def test_a_cold_student_learns_what_it_cannot_learn_from_its_own_answers(labelle
     assert "Largest" not in on(labeller, teacher_warmup=0).student.ask(HELD)
 
 
-def test_the_warm_steps_come_first_and_end_once_the_answers_are_in_reach(warmed):
+def test_the_warm_steps_come_first_and_end_once_the_answers_are_learned(warmed):
     count, reach = warmed.warmup_steps, [row.get("out_of_reach") for row in warmed.history]
     assert 0 < count < 20 and ["warmup" in row for row in warmed.history] == [True] * count + [False] * (20 - count)
     assert reach[0] == 1 and reach[count - 1] == 0 and reach[count] is None
+    assert warmed.history[0]["learned"] == 0 and warmed.history[count - 1]["learned"] == 1
     assert {row["answer"] for row in warmed.teacher_answers} == {"Largest"}
 
 
@@ -62,18 +63,19 @@ def test_a_share_is_taken_as_given(share, steps):
 
 
 @pytest.mark.parametrize(
-    "reach, steps, ready",
+    "learned, out_of_reach, ready",
     [
-        ([1, 1, 0, 0, 0, 0], 24, True),
-        ([1, 0, 0, 0], 24, False),  # the last 32 answers count, not the last batch
-        ([1, 0.25, 0, 0, 0], 24, True),
-        ([0.25] * 11, 24, False),
-        ([0.25] * 12, 24, True),  # half of the run is left for the student's own answers
-        ([0.75] * 20, 24, False),  # unless they would teach it nothing
+        ([0, 0, 1, 1, 1, 1], 0, True),
+        ([0, 1, 1, 1], 0, False),  # the last 32 answers count, not the last batch
+        ([0, 0.75, 1, 1, 1], 0, True),
+        ([0.75] * 15, 0, False),  # within reach is not yet learned
+        ([0.75] * 16, 0.25, True),  # a third of the run is left for the student's own answers
+        ([0] * 20, 0.75, False),  # unless they would teach it nothing
     ],
 )
-def test_when_the_student_takes_over(reach, steps, ready):
-    assert hands_over([{"out_of_reach": share} for share in reach], steps, batch_size=8) is ready
+def test_when_the_student_takes_over(learned, out_of_reach, ready):
+    history = [{"learned": share, "out_of_reach": out_of_reach} for share in learned]
+    assert hands_over(history, steps=24, batch_size=8) is ready
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])

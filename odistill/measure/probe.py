@@ -86,7 +86,7 @@ def timed_for(plan: Plan, probe: Probe) -> Probe:
     if plan.method.writer == "teacher" and probe.teacher:
         seconds += plan.asked * probe.teacher.seconds
     elif (warm := plan.settings.teacher_warmup) and probe.teacher:
-        warm = probe.cold_start / 3 if warm == "auto" else warm  # about what it takes on the benchmark's tasks
+        warm = probe.cold_start / 2 if warm == "auto" else warm  # about what it takes on the benchmark's tasks
         seconds += min(warm * plan.settings.answer_count(plan.rows), plan.rows) * probe.teacher.seconds
     return replace(probe, seconds=seconds)
 
