@@ -214,18 +214,19 @@ def test_a_step_that_is_not_finite_never_reaches_the_weights(tmp_path):
     teacher = random_model(seed=1)
     teacher.network.lm_head.weight.data[5] = math.nan
     with pytest.warns(OdistillWarning, match="not finite"):
-        run = distil(teacher=teacher, out=tmp_path)
+        run = distil(teacher=teacher, teacher_warmup=0, out=tmp_path)
     assert torch.equal(logits(run.student), logits(random_model()))
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["loss"] is None
-    with pytest.raises(od.OdistillError, match="not finite"):
-        distil(teacher=teacher, steps=5)
+    for warmup in (0, "auto"):
+        with pytest.raises(od.OdistillError, match="not finite"):
+            distil(teacher=teacher, teacher_warmup=warmup, steps=5)
 
 
 def test_runs_warn_of_cut_and_repeating_answers():
     student = random_model()
     student.network.lm_head.bias = torch.nn.Parameter(torch.eye(259)[70] * 50)
     with pytest.warns(OdistillWarning) as caught:
-        distil(student=student, max_practice_tokens=20, steps=4)
+        distil(student=student, max_practice_tokens=20, teacher_warmup=0, steps=4)
     for sign in ("cut off at the limit of 20", "repeat themselves"):
         assert sum(sign in str(warning.message) for warning in caught) == 1
 
@@ -291,7 +292,7 @@ def test_a_run_says_what_it_chose(capsys):
     assert "2 steps of 32 answers" in said.out and "0.001" in said.out and "loss=" in said.err
     assert records == run.history and run.settings["lora_rank"] is None
     real = make_settings("on_policy", seed=np.int64(1)).resolve(parameters=10**8, device="cpu", rows=10)
-    assert (real.lora_rank, real.learning_rate, real.batch_size, real.steps, type(real.seed)) == (16, 3e-4, 8, 24, int)
+    assert (real.lora_rank, real.learning_rate, real.batch_size, real.steps, type(real.seed)) == (16, 2e-3, 8, 60, int)
 
 
 def test_micro_batches_weigh_tokens_and_not_rows():

@@ -22,6 +22,7 @@ from odistill.train.processes import Team
 
 pytestmark = pytest.mark.filterwarnings("ignore:Step")
 QUICK = {"estimator": "sampled", "steps": 3, "batch_size": 4, "max_practice_tokens": 6, "progress": False}
+QUICK |= {"teacher_warmup": 0}  # test_warm_start.py has what a server writes
 SHOTS = [{"prompt": "1+2=?", "answer": "Take two, plus one is 3."}]
 
 
@@ -66,7 +67,9 @@ def test_a_whole_run_equals_a_local_one_and_resumes_and_repeats_from_its_folder(
     again = od.connect("m", url=server.url, tokenizer=tmp_path / "tokenizer")
     assert od.on_policy(prompts, teacher=again, **given, out=tmp_path / "run").finished and not server.requests
     flags = f"--teacher m --teacher-url {server.url} --teacher-tokenizer tiny --student tiny --estimator sampled"
-    odistill(f"on-policy tiny {flags} --steps 1 --batch-size 2 --out {(tmp_path / 'cli').as_posix()}")
+    odistill(
+        f"on-policy tiny {flags} --teacher-warmup 0 --steps 1 --batch-size 2 --out {(tmp_path / 'cli').as_posix()}"
+    )
     assert len(server.requests) == 3 + 2
 
 

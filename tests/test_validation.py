@@ -72,7 +72,7 @@ def test_the_cost_counts_every_answer_that_validation_needs(method, score, monke
     for module in (sampling, writers):
         monkeypatch.setattr(module, "sample", counting)
     given = {"validation": ["f", "g", "h"], "score": score, "steps": 5, "validate_every": 2, "batch_size": 2, **models}
-    given["max_practice_tokens" if method == "on_policy" else "max_answer_tokens"] = 4
+    given |= {"max_practice_tokens": 4, "teacher_warmup": 0} if method == "on_policy" else {"max_answer_tokens": 4}
     getattr(od, method)(["a", "b", "c"], progress=False, **given)
     tokens = od.check(["a", "b", "c"], method=method, **given).cost.tokens
     assert {kind: ends[1] for kind, ends in tokens.items() if "output" in kind} == {

@@ -89,11 +89,8 @@ def test_a_run_stopped_on_either_side_of_the_hand_over_resumes_to_the_same_stude
 
 def test_a_teacher_with_another_tokenizer_warms_the_student():
     prompts = tiny.search.prompts(64)
-    teacher, given = (
-        one_word(tiny.search.teacher(recut=True), prompts, "Yes."),
-        {"estimator": "words", "prompts": prompts},
-    )
-    run = on(teacher, student=tiny.search.student(), **given)
+    teacher = one_word(tiny.search.teacher(recut=True), prompts, " Yes.")
+    run = on(teacher, student=tiny.search.student(), estimator="words", prompts=prompts)
     assert 0 < run.warmup_steps < 20 and set(run.student.ask(prompts[:8])) == {" Yes."}
 
 
