@@ -8,7 +8,6 @@ import argparse
 import json
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -28,7 +27,7 @@ from odistill.measure.evaluation import interval
 from odistill.train.loop import Trainer
 
 SEEDS = range(3)
-TUNED, OFF, ON, SINGLE = "fine-tuned on the examples", "off-policy", "on-policy", "on-policy, float32"
+TUNED, OFF, ON, SINGLE = "fine-tuned on the examples", "off-policy", "on-policy", "fine-tuned, float32"
 Result = dict[str, Any]
 
 
@@ -51,7 +50,7 @@ class Race:
 
     def __init__(self, task: Task, runs: Path) -> None:
         self.task, self.runs = task, runs
-        self.load, self.readings = cache(od.load), defaultdict(dict)
+        self.load, self.readings = cache(od.load), dict[Any, Any]()
 
     def teacher(self, dtype: str | None = None) -> od.Model:
         return self.load(LARGE, dtype=dtype).with_note(self.task.note, examples=self.task.examples)
@@ -81,9 +80,9 @@ class Race:
         task, dtype, result = self.task, "float32" if name == SINGLE else None, Result()
         given: dict[str, Any] = {"student": self.load(STUDENT, dtype=dtype), "seed": seed, "progress": False}
         given |= {"out": self.runs / f"{name} {seed}", "resume": True}
-        if name != TUNED:
+        if name in (OFF, ON):
             given |= {
-                "teacher": self.teacher(dtype),
+                "teacher": self.teacher(),
                 "answers": self.runs / f"{OFF} 0" if seed or name != OFF else None,
             }
 
@@ -96,16 +95,15 @@ class Race:
             if "warmup" not in record:
                 raise KeyboardInterrupt
 
-        if name == TUNED:
+        if name in (TUNED, SINGLE):
             run = timed(od.finetune, task.examples)
         elif name == OFF:
             steps = od.check(task.train, teacher=self.teacher(), student=self.load(STUDENT)).plan.settings.steps
             run = timed(od.off_policy, task.train, max_answer_tokens=task.limit, steps=steps)
         else:
             on_policy = partial(timed, od.on_policy, task.train, max_practice_tokens=task.limit)
-            with patch.object(Trainer, "read", remembering(self.readings[dtype], reuse=seed > 0)):
-                if name == ON:
-                    result["nats_at_hand_over"] = self.nats(on_policy(callback=stop_once_on_policy).student)
+            with patch.object(Trainer, "read", remembering(self.readings, reuse=seed > 0)):
+                result["nats_at_hand_over"] = self.nats(on_policy(callback=stop_once_on_policy).student)
                 run = on_policy()
         result |= {"steps": len(run.history), "warmup_steps": run.warmup_steps}
         return result | self.score(run.student) | ({"nats": self.nats(run.student)} if name in (OFF, ON) else {})
@@ -119,6 +117,8 @@ class Race:
             "student": lambda: self.score(student),
             "student with the note": lambda: self.score(student.with_note(self.task.note, examples=self.task.examples)),
         }
+        if SINGLE in trained:
+            untrained["teacher, float32"] = lambda: self.score(self.teacher("float32"))
         found = {name: [self.kept(name, measure)] for name, measure in untrained.items()}
         for seed in SEEDS:
             for name in trained:
@@ -152,7 +152,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=[*public, *made])
     parser.add_argument("folder", nargs="?", type=Path, help="holds banking77_train.csv and banking77_test.csv")
-    parser.add_argument("--float32", action="store_true", help="also train on-policy in single precision")
+    parser.add_argument(
+        "--float32", action="store_true", help="also score the teacher, and fine-tune, in single precision"
+    )
     given = parser.parse_args()
     if given.task in public and not (given.folder and (given.folder / "banking77_train.csv").is_file()):
         parser.error("give the folder that holds BANKING77, as banking77_train.csv and banking77_test.csv")
