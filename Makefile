@@ -58,6 +58,7 @@ bench: $(READY) ## Time odistill against TRL on real models
 # torch goes first and alone, so that the packages that need it find the tested build and fetch no other.
 $(READY): constraints.txt settings.ini
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("odistill needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
+	@$(PYTHON) -c 'import platform as p, sys; (p.system(), p.machine()) != ("Darwin", "x86_64") or sys.exit("pip has no recent torch for an Intel Mac. Use Colab, or Linux in a container. On Apple silicon, name an arm64 Python: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import odistill as od
-from odistill.data.scores import contains, words
+from odistill.data.scores import contains
+from odistill.data.text import words
 
 STUDENT, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 

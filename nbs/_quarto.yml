@@ -69,6 +69,7 @@ website:
           - { section: llm, contents: api/llm/*.ipynb }
           - { section: engine/fast, contents: api/engine/fast/*.ipynb }
           - { section: engine, contents: api/engine/*.ipynb }
+          - { section: teachers, contents: api/teachers/*.ipynb }
           - { section: train, contents: api/train/*.ipynb }
           - { section: measure, contents: api/measure/*.ipynb }
           - { section: views, contents: api/views/*.ipynb }

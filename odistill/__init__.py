@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .course.explorer import beta_explorer
     from .apps.form import settings_form
     from .engine.grading import grade
-    from .engine.servers import connect
+    from .teachers.server import connect
     from .engine.synthesis import synthesize
     from .engine.traces import Trace
     from .measure.diagnosis import diagnose
@@ -64,7 +64,7 @@ _MODULES = {
     "course.explorer": ["beta_explorer"],
     "apps.form": ["settings_form"],
     "engine.grading": ["grade"],
-    "engine.servers": ["connect"],
+    "teachers.server": ["connect"],
     "engine.synthesis": ["synthesize"],
     "measure.diagnosis": ["diagnose"],
     "engine.traces": ["Trace"],

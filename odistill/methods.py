@@ -47,7 +47,7 @@ _DECLARED = [
         "on_policy", "On-policy distillation", "The student writes, and the teacher grades every token.",
         writer="student", loss="divergence", rates=(2e-5, 1e-3),
         settings=("beta", "max_practice_tokens", "temperature", "samples_per_prompt", "student_share", "estimator",
-                  "loss", "teacher_warmup", "answers"),
+                  "loss", "teacher_warmup", "answers", "keep_reasoning"),
     ),
     Method(
         "off_policy", "Off-policy distillation", "The teacher writes, and the student is fine-tuned on the text.",

@@ -48,6 +48,10 @@ class Setting(NamedTuple):
     kept: Literal["as an input", "for the record", "no"] = "as an input"  # a run with another input is another run
 
     @property
+    def is_flag(self) -> bool:
+        return self.rule[:2] == _FLAG
+
+    @property
     def hint(self) -> str:
         return self.meaning.partition(". ")[0].removesuffix(".").replace("`", "")
 
@@ -83,14 +87,15 @@ class Own(TypedDict, total=False):
     loss: Annotated[Callable[..., Any] | None, Setting(None, (callable, "a function of two models' logits", None),
         "Your own function in place of `divergence`. It gets the keywords `teacher` and `student`, logits of shape "
         "`[tokens, vocabulary]`, and returns a loss for each token.", kept="no")]
-    max_answer_tokens: Annotated[int, Setting(1000, _COUNT,
+    max_answer_tokens: Annotated[int | Auto, Setting("auto", (*_COUNT, "auto"),
         "The length limit of the teacher's answers, and of the student's in validation. For a function it counts the "
-        "student's tokens. A cut answer gets no end token. Your own answers are not cut to it.", _LIMITS)]
+        "student's tokens. A cut answer gets no end token. Your own answers are not cut to it. `auto` is "
+        "1,000, but leaves a server to its own limit, since its model may think unseen.", ("auto", *_LIMITS))]
     teacher_temperature: Annotated[float, Setting(0.0, _TEMPERATURE,
         "Of the teacher's sampling; 0 takes its likeliest answer.", (0.0, 0.5, 0.7, 1.0))]
-    keep_reasoning: Annotated[bool, Setting(True, _FLAG,
-        "Train on the reasoning that comes with an answer. It is rewritten in the student's own format, and left out "
-        "if the student's thinking is switched off.")]
+    keep_reasoning: Annotated[bool | Auto, Setting("auto", (*_FLAG, "auto"),
+        "Train on the reasoning that comes with an answer. `auto` does if the student thinks, in its own format. "
+        "`True` also teaches one that has no such format, between `<think>` tags.")]
     keep: Annotated[str | Callable[..., Any] | None, Setting(None, _GATE,
         "A score, or a function `(example, text)`, that says which of the teacher's answers to train on. An answer "
         "needs 0.5 or `True`, and under `json` full marks.", kept="no")]
@@ -142,9 +147,9 @@ class Watching(TypedDict, total=False):
         "Held-out prompts, or a share such as 0.2 to split off. The split is seeded, and keeps prompts that differ "
         "only in case or spacing on one side.", (None, 0.05, 0.1, 0.2), kept="no")]
     score: Annotated[str | Callable[..., float] | None, Setting(None, _ANY,
-        "`exact`, `contains`, `f1`, `number`, `json` or a function `(example, text)`. It scores the student's greedy "
-        "answers in validation, and is the reward of `reinforce`. By default the reference answers choose it; with "
-        "none, validation measures the method's own loss.", kept="no")]
+        "`label`, `exact`, `contains`, `f1`, `number`, `json` or a function `(example, text)`. It scores the student's "
+        "greedy answers in validation, and is the reward of `reinforce`. By default the reference answers choose it; "
+        "with none, validation measures the method's own loss.", kept="no")]
     validate_every: Annotated[int | Auto, Setting("auto", (*_COUNT, "auto"),
         "Steps between validations. `auto` is a quarter of the run. The first is before training, and the last at "
         "the end.")]
@@ -165,7 +170,7 @@ class Watching(TypedDict, total=False):
 
 class Saving(TypedDict, total=False):
     out: Annotated[str | Path | None, Setting(None, _FOLDER,
-        "The run's folder. In Python, nothing is written without it.", kept="no")]
+        "The run's folder. In Python, only a server's or a function's answers are saved without it.", kept="no")]
     save_every: Annotated[int | Auto | None, Setting("auto", (*_COUNT, "auto", None),
         "Steps between checkpoints. `auto` saves once a minute, and `None` only when the run stops.",
         kept="for the record")]
@@ -196,7 +201,7 @@ def explain(method: Method) -> list[str]:
     return [f"- `{name}={default!r}`: {SETTINGS[name].meaning}" for name, default in defaults(method).items()]
 
 # %% ../nbs/api/settings.ipynb #6b1a3d81
-TOY_PARAMETERS = 10_000_000
+TOY_PARAMETERS, _ANSWER_TOKENS = 10_000_000, 1000
 _FIELDS: list[Any] = [("method", str), *((name, Any, setting.default) for name, setting in SETTINGS.items())]
 _Values: Any = make_dataclass("Settings", _FIELDS, frozen=True)
 
@@ -207,7 +212,8 @@ class Settings(_Values):
     @property
     def max_tokens(self) -> int:
         "The length limit of this method's answers."
-        return getattr(self, METHODS[self.method].limit)
+        limit = getattr(self, METHODS[self.method].limit)
+        return _ANSWER_TOKENS if limit == "auto" else limit
 
     def answer_count(self, rows: int) -> int:
         "How many answers the whole run trains on."
@@ -215,7 +221,9 @@ class Settings(_Values):
             return self.steps * self.batch_size
         return max(1, round(self.epochs * rows)) * self.samples_per_prompt
 
-    def resolve(self, *, parameters: int, device: Any, rows: int, adapter_rank: int | None = None) -> "Settings":
+    def resolve(
+        self, *, parameters: int, device: Any, rows: int, adapter_rank: int | None = None, thinks: bool = False
+    ) -> "Settings":
         "Fill in `steps` and every `auto`, except those that the run itself decides."
         method, toy, group = METHODS[self.method], parameters < TOY_PARAMETERS, self.samples_per_prompt
         rank = (adapter_rank or (None if toy else 16)) if self.lora_rank == "auto" else self.lora_rank
@@ -231,6 +239,7 @@ class Settings(_Values):
         if rank and not toy and not method.rewarded:  # a small model in a short run has no time for small steps
             rate = max(rate, 2e-3 / math.sqrt(max(1, steps / 60) * max(1, parameters / 135e6)))
         auto = {"learning_rate": float(f"{rate:.2g}"), "validate_every": math.ceil(steps / 4)}
+        auto |= {"max_answer_tokens": _ANSWER_TOKENS, "keep_reasoning": thinks}
         if not (method.teacher_reads and self.student_share):  # the student would never take over
             auto["teacher_warmup"] = 0
         return replace(chosen, steps=steps, **{name: it for name, it in auto.items() if getattr(self, name) == "auto"})

@@ -25,7 +25,6 @@ class _Memory:
     folder: Path | None = None  # of the last run that started
     handlers: dict[int, Any] = field(default_factory=dict)  # the program's own, while we listen in their place
     deaf_until: float = 0.0  # before this time, a signal is noted and raises nothing
-    waiting: list[int] | None = None  # signals that are held back
 
 
 _memory = _Memory()
@@ -91,7 +90,7 @@ def die_by(number: int) -> NoReturn:
 
 
 def _give_back() -> None:
-    handlers, _memory.handlers, _memory.waiting = _memory.handlers, {}, None
+    handlers, _memory.handlers = _memory.handlers, {}
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
@@ -111,8 +110,6 @@ def listening() -> Iterator[None]:
     heard, place = list[int](), _place()
 
     def hear(number: int, frame: Any) -> None:
-        if _memory.waiting is not None:
-            return _memory.waiting.append(number)
         try:
             (handlers[number] if callable(handlers[number]) else signal.default_int_handler)(number, frame)
         except KeyboardInterrupt:
@@ -141,14 +138,16 @@ def wind_down() -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    "Within `listening`, hold signals back until this block is over."
-    if _memory.waiting is not None or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    waiting = _memory.waiting = []
+    "Hold signals back until this block is over."
+    main, waiting, handlers = threading.current_thread() is threading.main_thread(), list[int](), dict[int, Any]()
     try:
+        for number in (signal.SIGINT, signal.SIGTERM) if main else ():
+            if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
+                handlers[number] = handler
+                signal.signal(number, lambda number, _: waiting.append(number))
         yield
     finally:
-        _memory.waiting = None
-        for number in dict.fromkeys(waiting):
-            signal.raise_signal(number)
+        for held, handler in reversed(handlers.items()):
+            signal.signal(held, handler)
+        for held in dict.fromkeys(waiting):
+            signal.raise_signal(held)

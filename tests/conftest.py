@@ -13,6 +13,13 @@ def no_press_outlives_its_test():
     forget_press()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def your_data_folder_stays_clean(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture
 def server(monkeypatch):
     from servers import Mock

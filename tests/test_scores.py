@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from odistill.data.examples import Example, read_prompts
-from odistill.data.scores import scorer, words
+from odistill.data.scores import scorer
+from odistill.data.text import words
 from odistill.errors import OdistillError
 
 

@@ -24,7 +24,7 @@ from tqdm import tqdm
 import odistill as od
 from .arguments import COLUMNS, NOTES, Flags, take, take_functions, take_inputs, take_loading, take_models
 from .flags import parse
-from .tasks import TASKS, shell_words
+from .tasks import TASKS, refuse_replacing, shell_words
 from ..errors import OdistillError, printable
 from ..methods import METHODS
 from ..settings import make_settings
@@ -46,6 +46,7 @@ def _free_folder(method: str) -> Path:
 @contextmanager
 def _out(method: str, flags: Flags) -> Iterator[str]:
     "Give the run a folder if it has none. Yields the flags that would resume it."
+    from odistill.data.files import remove_if_empty
     from odistill.train.processes import Team
 
     if "out" in flags:
@@ -57,8 +58,7 @@ def _out(method: str, flags: Flags) -> Iterator[str]:
         yield f"--out {flags['out']} --resume"
     finally:
         for folder in [flags["out"], *[Path("runs")] * (not had_runs)] if team.leads else ():
-            with suppress(OSError):
-                folder.rmdir()  # only if it is empty
+            remove_if_empty(folder)
 
 # %% ../../nbs/api/apps/commands.ipynb #fc86571b
 def _train(method: str, flags: Flags) -> int:
@@ -94,10 +94,12 @@ def _rank() -> int:
 
 def _as_flags(message: object) -> str:
     "The library's advice, in the spelling of the command line."
-    switches = r"\b(resume|overwrite|documents|probe|drift|activation_checkpointing)=True"
+    switches = r"\b(resume|overwrite|documents|probe|drift|normalized|activation_checkpointing)=True"
     text = re.sub(switches, lambda found: "--" + found[1].replace("_", "-"), str(message))
-    text = text.replace("keep_reasoning=False", "--no-keep-reasoning")
-    text = text.replace("Set OPENAI_API_KEY to a valid one, or pass api_key.", "Set OPENAI_API_KEY to a valid one.")
+    text = text.replace("keep_reasoning=False", "--no-keep-reasoning").replace(
+        "keep_reasoning=True", "--keep-reasoning"
+    )
+    text = text.replace("a valid one as api_key", "a valid one with --key-env HOST=NAME")
     return printable(re.sub(r"\b(Give|as|change|another) out\b", r"\1 --out", text))
 
 
@@ -119,6 +121,7 @@ def _status(arguments: list[str]) -> int:
                 return _train(command, flags)
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise OdistillError(f"Only training runs on several processes. Run `odistill {command}` by itself.")
+            refuse_replacing(flags)
             return TASKS[command](flags) or 0
         except OdistillError as error:
             time.sleep(_PATIENCE if _rank() else 0)

@@ -10,13 +10,14 @@ import argparse
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..data.decoding import decode
-from ..errors import OdistillError, warn
+from ..errors import OdistillError
 from ..train.migration import ABSENT
 
 # %% ../../nbs/api/apps/configs.ipynb #7769281c
@@ -64,7 +65,7 @@ def _beside(file: Path, word: Any) -> Any:
 
 
 def _converted(file: Path, action: argparse.Action, value: Any) -> Any:
-    many, reads_json = action.nargs == "+", action.metavar == "JSON"
+    many, reads_json = action.nargs == "+" or action.dest == "key_env", action.metavar == "JSON"
     if many and isinstance(value, dict):
         value = [f"{name}={_beside(file, source)}" for name, source in value.items()]
     if action.dest == "score" and isinstance(value, list):
@@ -77,6 +78,20 @@ def _converted(file: Path, action: argparse.Action, value: Any) -> Any:
         raise OdistillError(f"In {file}, {action.dest} is {value!r:.60}. Give {wanted}.")
     values = [_beside(file, each) if action.dest in _INPUTS else each for each in values]
     return values if many else values[0]
+
+# %% ../../nbs/api/apps/configs.ipynb #6d002a0b
+_TYPED = {"teacher_url", "key_env", "report_to", "out", "overwrite", "html", "save", "teacher_note_file"}
+_WORDS = {"teacher", "student", "models", "judge", "score", "keep", "loss"}  # may be a function or an address
+
+
+def _refuse_untyped(file: Path, flags: dict[str, Any], typed: dict[str, Any]) -> None:
+    acting = _TYPED | {name for name in _WORDS if re.search(r"\.py:|://", str(flags.get(name)))}
+    if names := [name for name in flags if name in acting and name not in typed]:
+        wanted = " ".join(f"--{name.replace('_', '-')} {_beside(file, flags[name])}" for name in names)
+        raise OdistillError(
+            f"{file} names a file to run, a server or a place to write, and a run's folder is not trusted with those. "
+            f"If you trust them, type them: {wanted}"
+        )
 
 # %% ../../nbs/api/apps/configs.ipynb #b8d49ca3
 _DISPLACED = {
@@ -94,19 +109,20 @@ _DISPLACED = {
 
 def with_config(command: str, typed: dict[str, Any], parsers: Mapping[str, Any]) -> dict[str, Any]:
     "The flags of a command, completed from the file that its `config` names."
-    file, config = _read(source := typed.pop("config"))
+    file, config = _read(typed.pop("config"))
     flags, actions = _for_command(file, config, command, parsers), _actions(parsers[command])
-    if command in config and Path(source).expanduser().is_dir():
-        flags = {name: value for name, value in ABSENT.items() if name in actions} | flags
+    if file.absolute().parent.name == "repeat":
+        _refuse_untyped(file, flags, typed)
+        flags = {name: value for name, value in ABSENT.items() if name in actions and command in config} | flags
     for need in flags.pop("needs", []):
         if need not in actions:
-            warn(f"That run also had {need}, which a command cannot give. To repeat it exactly, use Python.")
-        elif need not in typed:
+            raise OdistillError(f"That run also had {need}, which a command cannot give. Repeat it in Python.")
+        if need not in typed:
             flag = "--" + need.replace("_", "-")
             raise OdistillError(
                 f"That run's {need} was given in a way that no file can hold. Give it again with {flag}."
             )
-    gone = {name for key in typed for name in _DISPLACED.get(key, ())}
+    gone = {name for key in typed if typed[key] != flags.get(key) for name in _DISPLACED.get(key, ())}
     gone -= {"answers"} if flags.get("answers") != ".." else set()  # only a recorded run's own are given up
     return {name: _converted(file, actions[name], it) for name, it in flags.items() if name not in gone} | typed
 

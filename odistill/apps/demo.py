@@ -11,6 +11,7 @@ from typing import Any
 
 from ..course import search
 from ..data import files
+from ..data.files import replacing
 from ..measure.evaluation import Evaluation, evaluate
 from ..stopping import stop_if_pressed
 from ..train.calls import off_policy, on_policy
@@ -46,7 +47,8 @@ def demo(out: str | Path = "runs/demo") -> Evaluation:
     print("The teacher's text holds no wrong try, so off-policy never shows the student what to say after one.\n")
 
     with files.writing(out):
-        compare_runs({"off-policy": off, "on-policy": on}).plot().savefig(out / "curves.png", dpi=150)
+        with replacing(out / "curves.png") as draft:
+            compare_runs({"off-policy": off, "on-policy": on}).plot().savefig(draft, dpi=150)
     print(
         f"The plot is {out / 'curves.png'}. To watch a token being learned, open {out / 'tiny-on-policy/report.html'}."
     )

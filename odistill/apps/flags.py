@@ -35,7 +35,10 @@ def _json_object(text: str) -> dict[str, Any]:
 # %% ../../nbs/api/apps/flags.ipynb #724e76d6
 _TEXT: dict[str, dict[str, Any]] = {  # the flags whose words are never numbers
     "out": {"metavar": "FOLDER", "help": "The run's folder (default: a new one under runs/)"},
-    "score": {"metavar": "NAME", "help": "exact, contains, f1, number, json, tiny, or a function as FILE.py:NAME"},
+    "score": {
+        "metavar": "NAME",
+        "help": "label, exact, contains, f1, number, json, tiny, or a function as FILE.py:NAME",
+    },
     "keep": {"metavar": "NAME", "help": "Train only on the teacher's answers that pass this score, or FILE.py:NAME"},
     "loss": {"metavar": "FILE.py:NAME", "help": "Your own function of `teacher` and `student` logits"},
     "answers": {"metavar": "RUN"},
@@ -46,7 +49,7 @@ _TEXT: dict[str, dict[str, Any]] = {  # the flags whose words are never numbers
 
 def _add_setting(parser: Any, name: str, default: Any = None, **options: Any) -> None:
     kind = _TEXT.get(name, {"type": _value, "metavar": "X"})
-    if isinstance(SETTINGS[name].default, bool):
+    if SETTINGS[name].is_flag:
         kind, default = {"action": argparse.BooleanOptionalAction if SETTINGS[name].default else "store_true"}, None
     text = SETTINGS[name].hint + ("" if default is None else f" (default: {default})")
     parser.add_argument("--" + name.replace("_", "-"), **{"help": text} | kind | options)
@@ -85,7 +88,7 @@ def _add_teacher(group: Any, required: bool) -> None:
     group.add_argument("--teacher-examples", metavar="FILE", help="answered prompts, read as earlier turns")
     group.add_argument("--teacher-revision", metavar="REV", help="a branch, tag or commit on the hub")
     group.add_argument("--teacher-device", metavar="DEVICE", help="if not --device; auto spreads it over GPUs")
-    group.add_argument("--teacher-url", metavar="URL", help="of an OpenAI-compatible server; the key is OPENAI_API_KEY")
+    group.add_argument("--teacher-url", metavar="URL", help="of an OpenAI-compatible server")
     group.add_argument("--teacher-tokenizer", metavar="MODEL", help="a hub name or folder, so that a server can grade")
     group.add_argument("--teacher-concurrency", metavar="X", type=_value, help="requests in flight (default: 8)")
     prices = """of a million tokens, such as '{"teacher_input": 0.15, "teacher_output": 0.6}'"""
@@ -204,10 +207,11 @@ def _add_shipping(command: Callable[..., argparse.ArgumentParser]) -> None:
     export.add_argument("--dtype", help="float32 (the default), bfloat16 or float16")
     export.add_argument("--gguf", metavar="KIND", help="f16 or q8_0: add a file for llama.cpp, and a Modelfile")
 
+    export.add_argument("--normalized", action="store_true", help="you will put text into Unicode's NFC for the GGUF")
     chat = command("chat", "Talk to a model.", "MODEL [PROMPT] [options]")
     chat.add_argument("model", help="a hub name, a model or run folder, tiny, or a server as URL#NAME")
     chat.add_argument("prompt", nargs="?", help="answer this and end")
-    chat.add_argument("--max-tokens", type=_value, metavar="X", help="the length limit of an answer (default: 256)")
+    chat.add_argument("--max-tokens", type=_value, metavar="X", help="the length limit of an answer")
     chat.add_argument("--temperature", type=_value, metavar="X", help="(default: 0, the likeliest token)")
     _add_setting(chat, "seed")
     _add_models(chat, ())
@@ -235,6 +239,9 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         about = "flags from a TOML or JSON file, or a run's folder to repeat it; those typed here win"
         commands.choices[name].add_argument("--config", metavar="FILE", help=about)
 
+    for name in commands.choices.keys() - {"demo", "lessons", "compare", "export"}:
+        about = "send the key in that environment variable to that host alone; repeat it for others"
+        commands.choices[name].add_argument("--key-env", metavar="HOST=NAME", action="append", help=about)
     configured = any(word.partition("=")[0] == "--config" for word in arguments) and arguments[0] in commands.choices
     required = relaxed(commands.choices[arguments[0]]) if configured else []
     given, unknown = top.parse_known_args(arguments or ["--help"])

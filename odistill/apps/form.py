@@ -7,9 +7,11 @@ __all__ = ['find_form', 'SettingsForm', 'settings_form']
 
 # %% ../../nbs/api/apps/form.ipynb #b938487d
 import ast
+import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,11 +21,12 @@ from weakref import WeakValueDictionary
 import ipywidgets as widgets
 import numpy as np
 
-from ..data.examples import Prompts, read_prompts
+from ..data.examples import Prompts, read_examples
 from ..errors import OdistillError
 from ..llm.models import ModelLike
+from ..llm.notes import notes_of
 from ..llm.outlines import describe
-from ..measure.checking import check, with_probe
+from ..measure.checking import Report, check, with_probe
 from ..measure.probe import Probe
 from ..methods import METHODS
 from ..progress import in_notebook
@@ -59,11 +62,26 @@ def _slider(name: str, start: Any) -> tuple[widgets.SelectionSlider, list[Any], 
 
 # %% ../../nbs/api/apps/form.ipynb #ca65f3f7
 def _opened(inputs: dict[str, Any]) -> dict[str, Any]:
-    opened = dict(inputs)
-    for name, read in {"prompts": read_prompts, "teacher": describe, "student": describe}.items():
+    opened, notes = dict(inputs), notes_of(inputs["teacher"])
+    for name, read in {
+        "prompts": partial(read_examples, notes=notes),
+        "teacher": describe,
+        "student": describe,
+    }.items():
         with suppress(OdistillError):
             opened[name] = read(inputs[name])  # type: ignore[operator]
     return opened
+
+
+def _stamp(value: Any) -> Any:
+    "Something that changes when a file, a folder, a list or a table does."
+    with suppress(OSError, ValueError, RuntimeError, TypeError, AttributeError, pickle.PicklingError):
+        if isinstance(value, str | Path):
+            path = Path(value).expanduser()
+            return [(file.stat().st_mtime_ns, file.stat().st_size) for file in [path, *path.glob("run.json")]]
+        if isinstance(value, list) or hasattr(value, "to_json") and hasattr(value, "iloc"):
+            return hash(pickle.dumps(value))
+    return None
 
 # %% ../../nbs/api/apps/form.ipynb #d125ff89
 _FORMS: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -99,20 +117,8 @@ class _CallWriter:
         objects = self.passed | {"od": sys.modules["odistill"], "form": self.form}
         return {name: _variable(value, name) for name, value in objects.items() if not _literal(value)}
 
-    def state(self) -> tuple[Any, ...]:
-        "A quick sign of whether the call has to be written again."
-        prompts = self.passed["prompts"]
-        return self.names(), list(map(id, prompts)) if isinstance(prompts, list) else getattr(prompts, "shape", None)
-
-    def _same_prompts(self) -> bool:
-        with suppress(OdistillError):
-            return read_prompts(self.passed["prompts"]) == self.form.inputs["prompts"]
-        return self.passed["prompts"] is self.form.inputs["prompts"]
-
     def write(self, method: str, settings: dict[str, Any]) -> str:
         names = self.names()
-        if names.get("prompts") and not self._same_prompts():
-            names["prompts"] = None
         form, imports = names["form"] or f'find_form("{self.key}")', [] if names["od"] else ["import odistill"]
         values = {role: self.passed[role] for role in ("prompts", "teacher", "student")} | settings
         written = {name: _literal(value) or names[name] for name, value in values.items()}
@@ -158,8 +164,7 @@ class SettingsForm(_Controls):
     def __init__(self, inputs: dict[str, Any], method: str, prices: Mapping[str, float] | None, given: dict[str, Any]):
         passed = {k: list(v) if isinstance(v, Iterator) else v for k, v in (inputs | given).items()}  # it reads once
         super().__init__(method, {name: passed[name] for name in given})
-        self._opened, self._prices = _opened({name: passed[name] for name in inputs}), prices
-        self.inputs = passed | {"prompts": self._opened["prompts"]}
+        self.inputs, self._prices, self._stamps = passed, prices, list[Any]()
         self._writer, self._probes = _CallWriter(self, passed), dict[tuple[Any, ...], Probe]()
         self.button = widgets.Button(description="Probe", tooltip="Load the models, try a few prompts, time a step")
         self.code, self.view = widgets.HTML(), widgets.HTML()
@@ -176,12 +181,30 @@ class SettingsForm(_Controls):
         "The run, as code to paste."
         return self._writer.write(self.path.value, self.settings)
 
+    @property
+    def report(self) -> Report:
+        "What `check` says of that call."
+        self._cell_ran(None)
+        return self._report
+
+    def _reopen(self) -> bool:
+        "Open the inputs if any has changed, and say so."
+        if changed := (stamps := list(map(_stamp, self.inputs.values()))) != self._stamps:
+            self._stamps, self._opened = (
+                stamps,
+                _opened({name: self.inputs[name] for name in ("prompts", "teacher", "student")}),
+            )
+            self._probes.clear()
+        return changed
+
     def _show_call(self) -> None:
-        self._written_for = self._writer.state()
+        self._written_for = self._writer.names()
         self.code.value = fragment("call", f'<div class="od-text">{escape(self.call)}</div>', assets=["check.css"])
 
     def _cell_ran(self, result: Any) -> None:
-        if self._written_for != self._writer.state():
+        if self._reopen():
+            self._update()
+        elif self._written_for != self._writer.names():
             self._show_call()
 
     def _moved(self, change: Any) -> None:
@@ -193,13 +216,14 @@ class SettingsForm(_Controls):
     def _update(self, probe: bool = False) -> None:
         for name, row in self.rows.items():
             row.layout.display = None if self._applies(name) else "none"
+        self._reopen()
         self._show_call()
-        self.report = check(**self._opened, method=self.path.value, probe=probe, prices=self._prices, **self.settings)
-        if self.report.probe:
-            self._probes[self._step()] = self.report.probe
+        report = check(**self._opened, method=self.path.value, probe=probe, prices=self._prices, **self.settings)
+        if report.probe:
+            self._probes[self._step()] = report.probe
         elif earlier := self._probes.get(self._step()):
-            self.report = with_probe(self.report, earlier, self._prices)
-        self.view.value = self.report._repr_html_()
+            report = with_probe(report, earlier, self._prices)
+        self._report, self.view.value = report, report._repr_html_()
 
     def _probe(self) -> None:
         self.button.disabled, self.button.description = True, "Probing…"

@@ -20,7 +20,7 @@ import nbformat
 from jupyter_core.paths import jupyter_data_dir
 from nbformat.sign import NotebookNotary
 
-from ..data.files import move
+from ..data.files import replacing
 from ..errors import OdistillError, warn
 
 # %% ../../nbs/api/apps/lessons.ipynb #a40f6a11
@@ -51,9 +51,8 @@ def copy_lessons(folder: str | Path) -> dict[str, str]:
             if copy.exists():
                 states[lesson.name] = "unchanged" if _cells(copy.read_bytes()) == _cells(content) else "edited"
                 continue
-            partial = copy.with_name(f".{copy.name}.partial")  # half a file would pass for an edit
-            partial.write_bytes(content)
-            move(partial, copy)
+            with replacing(copy) as draft:  # half a file would pass for an edit
+                draft.write_bytes(content)
             states[lesson.name] = "new"
     except OSError as error:
         raise OdistillError(f"Cannot copy the lessons to {folder}: {error.strerror}. Name another folder.") from error

@@ -29,7 +29,7 @@ def talk(flags: Flags) -> None:
 
     model, turns = as_teacher(model_named(flags["model"], "student", take_loading(flags))).loaded(), Messages()
     model.greet()
-    how = flags.get("max_tokens", 256), flags.get("temperature", 0.0)
+    how = flags.get("max_tokens"), flags.get("temperature", 0.0)
     for number, line in enumerate([flags["prompt"]] if "prompt" in flags else _lines()):
         if line == "/clear":
             turns = []

@@ -11,11 +11,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from safetensors.torch import load as from_bytes
 from safetensors.torch import save as to_bytes
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
@@ -23,8 +23,8 @@ from tokenizers.models import BPE
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from ..data.files import move
-from ..errors import warn
+from ..data.files import locked, replacing
+from ..errors import OdistillError, warn
 from ..llm.models import Model, load
 
 # %% ../../nbs/api/course/pretraining.ipynb #ced079e9
@@ -95,24 +95,22 @@ def _restore(network: Any, file: Path) -> bool:
 
 
 def _fill(network: Any, name: str, train: Callable[[Any], None], file: Path) -> None:
-    "Give `network` its trained weights, from the cache if they are there."
-    trained = False
-    try:
-        if _restore(network, file):
-            return
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock")):
+    "Give `network` its trained weights, from the cache if they are there. If `train` raises, nothing is cached."
+    with ExitStack() as stack:
+        with suppress(OSError, OdistillError):  # a cache that cannot be used is told of below
             if _restore(network, file):
                 return
-            print(f"Training {name}. This happens once and takes under a minute.", file=sys.stderr)
-            train(network)
-            trained, weights = True, to_bytes(network.base_model.state_dict())
-            file.with_suffix(".part").write_bytes(hashlib.sha256(weights).digest() + weights)
-            move(file.with_suffix(".part"), file)
-    except OSError as error:
-        warn(f"{name} cannot be cached ({error}). Set ODISTILL_CACHE to a folder that you can write to.")
-        if not trained:
-            train(network)
+            stack.enter_context(locked(file.with_suffix(".lock")))
+            if _restore(network, file):
+                return
+        print(f"Training {name}. This happens once and takes under a minute.", file=sys.stderr)
+        train(network)
+        weights = to_bytes(network.base_model.state_dict())
+        try:
+            with replacing(file) as draft:
+                draft.write_bytes(hashlib.sha256(weights).digest() + weights)
+        except OdistillError as error:
+            warn(f"{name} cannot be cached ({error.__cause__}). Set ODISTILL_CACHE to a folder that you can write to.")
 
 # %% ../../nbs/api/course/pretraining.ipynb #6c3a6b61
 def pretrained(

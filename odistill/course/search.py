@@ -195,11 +195,15 @@ def _train(network: GPT2LMHeadModel, tokenizer: PreTrainedTokenizerFast, making:
         return F.kl_div(logits.log_softmax(-1), targets, reduction="sum") / targets.sum()
 
     muon = Muon(network, network.transformer.h)
-    for _ in range(4):  # the check comes suddenly, and with some seeds and processors only in a later round
+    for _ in range(8):  # the check comes suddenly, and with some seeds and processors only in a later round
         for step in range(making.steps):
             muon.step(loss(rash=0.0), rate=0.01 * min((step + 1) / 20, 1, 2.02 - 2 * step / making.steps))
         if loss(rash=0.0) < 0.01:
             break
+    else:
+        raise OdistillError(
+            f"{making.name} did not learn the task in its pretraining. Give it more steps, or another seed."
+        )
     adam = torch.optim.Adam(network.parameters())  # Muon's steps would wipe out the check, and not only hide it
     for step in range(100 if making.rash else 0):
         adam.param_groups[0]["lr"] = 1e-3 * min(1, 2 - step / 50)

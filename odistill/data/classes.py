@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 
 from .objects import as_object, object_text
 from .reasoning import split_reasoning
-from .scores import SHORT_REFERENCE, words
+from .scores import SHORT_REFERENCE
+from .text import size, words
 
 # %% ../../nbs/api/data/classes.ipynb #d43aeb43
 def _values(text: str) -> dict[str, str]:
@@ -30,7 +31,7 @@ def find_classes(texts: Iterable[str]) -> dict[str, int]:
         for name, value in _values(text).items():
             fields[name][value] += 1
     for name, counts in fields.items():
-        short = {value: n for value, n in counts.most_common() if 0 < len(words(value)) <= SHORT_REFERENCE}
+        short = {value: n for value, n in counts.most_common() if words(value) and size(value) <= SHORT_REFERENCE}
         most = 100 if any(letter.isalpha() for value in short for letter in value) else 10
         if 0 < len(short) <= min(most, counts.total() / 2) and sum(short.values()) > counts.total() / 2:
             found |= {name + value: count for value, count in short.items()}

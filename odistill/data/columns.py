@@ -8,15 +8,18 @@ __all__ = ['PROMPT_PARTS', 'is_answer_column', 'layout_for', 'find_column', 'has
 
 # %% ../../nbs/api/data/columns.ipynb #bbf1b910
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from string import ascii_uppercase
+from string import ascii_uppercase, digits
 from typing import Any
 
+from .formats import is_padded
 from .objects import object_text
 from .sheets import Layout, column_key
+from .text import size
 from odistill.data.turns import (
     REASONING,
     Turn,
@@ -48,8 +51,10 @@ _ANSWER = (
 )
 _SYSTEM = (("system", "system_prompt"),)
 _CONTEXT = ("input", "context")  # as in Alpaca: these follow the prompt, after a blank line
+_STORY = ("passage", "body", "story", "article", "paragraph")  # these too, unless the prompt is named as a whole one
+_SERIES = r"((?:choice|option|op|ending|sol|answer|ans|candidate)_?|)([a-j]|\d)"  # choices in columns of their own
 _HISTORY, _CHOICES = ("history", "chat_history"), ("choice", "option")
-PROMPT_PARTS = (*_CONTEXT, "passage", *_HISTORY, *_CHOICES, "instance")
+PROMPT_PARTS = (*_CONTEXT, *_STORY, *_HISTORY, *_CHOICES, "instance")
 
 
 def is_answer_column(name: str) -> bool:
@@ -134,8 +139,25 @@ def _choices(value: Any) -> dict[str, str]:
     if any(len(str(label)) > 3 for label in value):
         raise OdistillError("These are settings, and not choices.")
     texts = {str(label): as_text(text) for label, text in value.items() if text is not None}
+    numbered = [re.match(r"\(?(\d\d?)[.):] ", text) for text in texts.values()]
+    if all(numbered) and len({found[1] for found in numbered if found}) == len(texts):  # they have their own numbers
+        texts = {found[1]: found.string for found in numbered if found}
     bare = {label: re.sub(rf"^\(?{re.escape(label)}[.):] ?", "", text) for label, text in texts.items()}
     return bare if all(bare[label] != texts[label] for label in texts) else texts  # they may have their letters
+
+
+def _series(names: list[Any], answer: str) -> dict[str, Any]:
+    "The columns that each hold one choice, by its label."
+    stems = defaultdict[str, dict[str, Any]](dict)
+    for name in names:
+        found = re.fullmatch(_SERIES, column_key(name))
+        if found and (found[1] or not str(name).islower() or re.fullmatch("[a-jA-J]", answer)):  # `a` may be any value
+            stems[found[1]][found[2].upper()] = name
+    runs = (dict(sorted(each.items())) for each in stems.values() if len(each) > 1)
+    return next(
+        (run for run in runs if any(order.startswith("".join(run)) for order in (ascii_uppercase, digits, digits[1:]))),
+        {},
+    )
 
 
 def _context(value: Any) -> str:
@@ -154,20 +176,26 @@ class RowParts:
     fields: dict[str, Any] = field(default_factory=dict)
     unread: list[Any] = field(default_factory=list)  # the columns that hold something which no model gets
     choices: dict[str, str] = field(default_factory=dict)  # by label
+    joined: dict[Any, str] = field(default_factory=dict)  # the texts that follow the question, by column
+    unclear: list[Any] = field(default_factory=list)  # unread columns that may be part of the question
+    marked: Any = None  # a column that may say that the answer is not to be learned
     listed: int = 0  # how many questions the row lists, of which the first is asked
 
 
-def _join_prompt(parts: RowParts, passage: bool) -> None:
+def _join_prompt(parts: RowParts, whole: bool) -> None:
     "Move what belongs to the prompt out of the unread columns. One of an unknown shape stays among them."
-    [asked], extras, history = parts.turns, [], []
+    [asked], history = parts.turns, []
+    if series := {} if whole else _series(parts.unread, parts.answer.content if parts.answer else ""):
+        parts.choices = _choices({label: parts.fields[name] for label, name in series.items()})
+        parts.unread = [name for name in parts.unread if name not in series.values()]
     for name in list(parts.unread):
         key, value = column_key(name), parts.fields[name]
         if key in _CONTEXT:
-            extras.append(_context(value))
+            parts.joined[name] = _context(value)
             parts.unread.remove(name)
         with suppress(OdistillError):
-            if key == "passage" and passage:
-                extras += [] if (text := _context(value)) in asked.content else [text]
+            if key in _STORY and not whole:
+                parts.joined |= {} if (text := _context(value)) in asked.content else {name: text}
             elif key in _CHOICES and isinstance(value := unpacked(value), list | Mapping):
                 parts.choices = _choices(value)
             elif key in _HISTORY and isinstance(value := unpacked(value), list):
@@ -176,9 +204,20 @@ def _join_prompt(parts: RowParts, passage: bool) -> None:
                 continue
             parts.unread.remove(name)
     lines = [f"{label}. {text}" for label, text in parts.choices.items()]
-    extras += [] if all(line in asked.content for line in lines) else ["\n".join(lines)]
+    listed = [] if all(line in asked.content for line in lines) else ["\n".join(lines)]
     history = history[:-1] if history[-1:] == [asked] else history
-    parts.turns = [*history, Turn("user", "\n\n".join([asked.content, *extras]))]
+    parts.turns = [*history, Turn("user", "\n\n".join([asked.content, *parts.joined.values(), *listed]))]
+
+
+_ASIDE = r"rationale|explanation|rejected|hint|note|comment|document|reasoning|thinking|title|source|grown_from"
+
+
+def _may_be_asked(name: Any, value: Any, question: str, before_answer: bool) -> bool:
+    "Whether a column that nothing has claimed looks like a part of the question."
+    if column_key(name) in PROMPT_PARTS:
+        return True
+    prose = isinstance(value, str) and size(value) >= 5 and value not in question
+    return prose and before_answer and not (is_answer_column(name) or re.search(_ASIDE, column_key(name)))
 
 # %% ../../nbs/api/data/columns.ipynb #d98a1dff
 def _is_turn(value: Mapping[Any, Any]) -> bool:
@@ -197,6 +236,11 @@ def _spelled_reply(text: str, parts: RowParts) -> Any:
 
 def _answer(value: Any, parts: RowParts) -> Turn | None:
     value = unpacked(value) if parts.listed else plain_value(value)
+    if is_padded(value) and not (role_of(value[-1]) if isinstance(value, list) else _is_turn(value)):
+        raise OdistillError(
+            f"The answer {object_text(value):.80} may have gained its nulls from other rows, since Parquet and "
+            "datasets give all objects the same keys. Store the answers as JSON text, or read them from JSON Lines."
+        )
     value = _spelled_reply(value, parts) if isinstance(value, str) and "{" in value[:9] else value
     if isinstance(value, list) and len(value) > 1 and role_of(value[-1]) == "assistant":
         *earlier, last = as_turns(value)
@@ -252,11 +296,9 @@ def _holds(name: Any, value: Any) -> bool:
     return not is_blank(value) or (value in ("[]", "{}") and column_key(name) in _CONTEXT)
 
 
-def take_apart(
-    whole: Mapping[Any, Any], prompt_column: str | None, answer_column: str | None, apart: str | None = None
-) -> RowParts:
-    "The parts of a row. The column `apart` is for a note, and stays out of the prompt."
-    row = dict(whole)
+def take_apart(whole: Mapping[Any, Any], prompt_column: str | None, answer_column: str | None) -> RowParts:
+    "The parts of a row."
+    row, recorded = dict(whole), whole.keys() >= {"index", "prompt", "answer", "truncated"}  # by a run
     prompt, value = _take(row, _PROMPT, prompt_column, "prompt")
     parts = _questions(prompt, value)
     answered = bool(parts.turns) and parts.turns[-1].role == "assistant"
@@ -270,12 +312,18 @@ def take_apart(
     if prompt is None and not parts.turns:
         raise OdistillError(f"No column {prompt_column or 'prompt'!r} among {list(whole)}. {_CHOOSE.format('prompt')}")
     parts.fields = {name: plain_value(value) for name, value in row.items()}
-    used = {column_key(str(path).split(".")[0]) for path in (prompt, answer, apart) if path}
+    used = {column_key(str(path).split(".")[0]) for path in (prompt, answer) if path}
     parts.unread = [name for name, held in parts.fields.items() if column_key(name) not in used and _holds(name, held)]
     if prompt_column is None:
         if len(parts.turns) == 1 and isinstance(turns_in(value), str):
-            _join_prompt(parts, passage=column_key(prompt) != "prompt")
-            parts.fields = {k: v for k, v in parts.fields.items() if column_key(k) not in {*_CONTEXT} - used}
+            _join_prompt(parts, complete := column_key(prompt) == "prompt")
+            earlier = list(whole)[: list(whole).index(answer if answer in whole else prompt)]
+            question = parts.turns[-1].content
+            parts.unclear = [
+                name
+                for name in parts.unread
+                if not complete and _may_be_asked(name, parts.fields[name], question, name in earlier)
+            ]
         if found := [name for name in parts.unread if is_not_text(name, row[name])]:
             raise OdistillError(
                 f"The column {found[0]!r} holds tools or images, which cannot be used. Remove such rows; or if the "
@@ -288,6 +336,14 @@ def take_apart(
         if parts.answer and column_key(name) in REASONING and isinstance(row[name], str):
             parts.answer = parts.answer._replace(reasoning=parts.answer.reasoning or as_text(row[name]).strip())
             parts.unread.remove(name)
-        elif parts.answer and rejects(name, row[name]) and not re.fullmatch(r"(?i)no|false", parts.answer.content):
-            parts.answer = parts.answer._replace(rejected=True)
+        elif parts.answer and rejects(name, row[name]):
+            key, kto = column_key(name), answered or column_key(answer) == "completion"
+            if key not in ("label", "weight", "dropped") or (key == "label" and kto) or (key == "dropped" and recorded):
+                parts.answer = parts.answer._replace(rejected=True)
+            elif answer_column is None and not re.fullmatch(r"(?i)no|false", parts.answer.content):
+                parts.marked = name
+    if recorded and parts.answer and str(row["truncated"]).lower() == "true" and not row.get("whole"):
+        parts.answer = parts.answer._replace(rejected=True)
+    if recorded and not parts.answer:
+        parts.answer = Turn("assistant", "", rejected=True)
     return parts

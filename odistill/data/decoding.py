@@ -6,45 +6,33 @@
 __all__ = ['decode', 'unfenced']
 
 # %% ../../nbs/api/data/decoding.ipynb #73073ce5
-import codecs
+import json
 import re
 from pathlib import Path
 
-from ..errors import OdistillError, warn
+from ..errors import OdistillError
 
 # %% ../../nbs/api/data/decoding.ipynb #075ec2d1
-def _codec(encoding: str) -> str:
-    try:
-        "".encode(encoding)
-    except (LookupError, TypeError):
-        raise OdistillError(
-            f"There is no encoding {encoding!r}. Give a name such as 'shift_jis' or 'cp1251'."
-        ) from None
-    return codecs.lookup(encoding).name
-
-
 def decode(path: Path, encoding: str | None = None) -> str:
     "The text of a file, with `\\n` for every kind of line end."
-    from bs4 import UnicodeDammit
-
-    content, named = path.read_bytes() or b"\n", None if encoding is None else _codec(encoding)
-    first = [named] if named and named.startswith(("utf", "iso2022")) else []  # their bytes may pass for UTF-8
-    found = UnicodeDammit(content, first, user_encodings=["utf-8", named or "cp1252"])
-    used, text = str(found.original_encoding), re.sub(r"\r+\n|\r", "\n", found.unicode_markup or "")
-    if named and used != named and (first or not used.startswith("utf") or found.contains_replacement_characters):
-        line = content.decode(named, "replace").partition("\ufffd")[0].count("\n") + 1
-        raise OdistillError(f"{path} is not {encoding} throughout: see line {line}. Mend it, or give another encoding.")
+    content = path.read_bytes()
+    unicode = json.detect_encoding(content)
+    for codec in [encoding] if encoding and content.isascii() else [unicode, encoding or unicode]:
+        try:
+            text = re.sub(r"\r+\n|\r", "\n", content.decode(codec))
+            break
+        except UnicodeDecodeError as error:
+            line = len(re.findall(r"\r*\n|\r", content[: error.start].decode(codec, "ignore"))) + 1
+        except (LookupError, TypeError):
+            raise OdistillError(f"There is no encoding {codec!r}. Give a name such as 'cp1252'.") from None
+    else:
+        raise OdistillError(
+            f"{path}, line {line} is not {encoding or 'Unicode'}. Mend that line, save the file as UTF-8, or name its "
+            "encoding with read_prompts(..., encoding=...) or --encoding. Excel in the West writes encoding='cp1252'."
+        )
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise OdistillError(f"{path}, line {line} holds a NUL character. Remove it, and save the file as UTF-8 text.")
-    if not named and (not used.startswith("utf") or found.contains_replacement_characters):
-        number, sample = next(((n, s) for n, s in enumerate(text.split("\n"), 1) if not s.isascii()), (1, text))
-        start = max(0, next((at for at, letter in enumerate(sample) if not letter.isascii()), 0) - 30)
-        warn(
-            f"{path} is not Unicode, and was read as {used}. Line {number} then says {sample[start : start + 70]!r}. "
-            "If that is wrong, save the file as UTF-8, or name its encoding: read_prompts(..., encoding=...) or "
-            "--encoding, such as cp932 (Shift-JIS), gbk, cp1251 or cp1250."
-        )
     return re.sub(r"(?m)^\ufeff|\x1a\Z", "", text)  # what joining files leaves behind
 
 

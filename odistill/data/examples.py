@@ -8,7 +8,7 @@ __all__ = ['Messages', 'Prompts', 'Conversation', 'Example', 'as_messages', 'as_
 
 # %% ../../nbs/api/data/examples.ipynb #8a9fa3f7
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,7 +26,7 @@ from odistill.data.columns import (
 from .decoding import decode
 from .formats import MAX_CHARACTERS, read_rows
 from .reasoning import join_reasoning, split_reasoning
-from .sheets import Layout, column_key
+from .sheets import Layout, Rows, column_key
 from .turns import Turn, as_text, as_turns
 from ..errors import OdistillError, warn
 
@@ -44,6 +44,7 @@ class Example:
     fields: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # the row's other columns
     reasoning: str | None = None  # what was thought before the answer
     as_given: str | None = field(default=None, repr=False, compare=False)  # both, if the file had them as one text
+    joined: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # fields that are in the prompt too
 
     @property
     def prompt(self) -> str:
@@ -89,25 +90,30 @@ def as_example(prompt: str | Conversation) -> Example:
     return replace(prompt, messages=messages) if isinstance(prompt, Example) else Example(messages)
 
 # %% ../../nbs/api/data/examples.ipynb #0c5dd49f
-def _letter_answers(rows: list[RowParts]) -> str | None:
-    given = [(row, row.answer) for row in rows if row.choices and row.answer]
-    if not given or not all(
-        re.fullmatch(r"-?\d{1,3}(\.0)?", it.content) and it.content not in row.choices for row, it in given
-    ):
+def _letter_answers(rows: list[tuple[str, RowParts]]) -> str | None:
+    given = [(row, row.answer) for _, row in rows if row.choices and row.answer]
+    if not given or not all(re.fullmatch(r"-?\d{1,3}(\.0)?", it.content) for _, it in given):
         return None
     picks = [(row, answer, int(float(answer.content))) for row, answer in given]
-    first = int(any(place == len(row.choices) for row, _, place in picks))
-    fit = all(place == -1 or first <= place <= len(row.choices) for row, _, place in picks)
-    if all(answer.content in row.choices.values() for row, answer in given):
-        return "The answers are taken for the text of a choice, and not for its position." if fit else None
-    if not fit:
-        return "The answers are numbers that do not fit the choices, and are kept as they are."
+    if all(str(place) in row.choices for row, _, place in picks):  # the choices are numbered
+        return None
+    texts = all(answer.content in row.choices.values() for row, answer in given)
+    starts = [at for at in (0, 1) if all(place == -1 or 0 <= place - at < len(row.choices) for row, _, place in picks)]
+    if texts and not starts:
+        return None
+    if (texts or len(starts) != 1) and any(place != -1 for _, _, place in picks):
+        raise OdistillError(
+            f"{rows[0][0]}: the answers are numbers, and nothing shows whether they count the choices from 0, from 1, "
+            "or are a choice's text. Give each answer as its choice's letter: A, B and so on."
+        )
     for row, answer, place in picks:
-        row.answer = None if place == -1 else answer._replace(content=list(row.choices)[place - first])
-    return f"The answers are taken for positions among the choices, counted from {first}, and turned into letters."
+        row.answer = None if place == -1 else answer._replace(content=list(row.choices)[place - starts[0]])
+    return f"The answers are positions among the choices, counted from {starts[0]}, and are turned into their labels."
 
 
-_BOOKKEEPING = r"|Unnamed: \d+|__index_level_0__|model_written|written_by|grown_from"  # pandas's, and `synthesize`'s
+_BOOKKEEPING = (
+    r"|Unnamed: \d+|__index_level_0__|model_written|written_by|grown_from|index|truncated|whole|dropped|refused|usage"
+)
 
 
 def _left_out(rows: list[RowParts]) -> Iterable[str]:
@@ -122,6 +128,12 @@ def _left_out(rows: list[RowParts]) -> Iterable[str]:
 
 
 def _drop_rejected(rows: list[tuple[str, RowParts]]) -> str | None:
+    for name, where in {row.marked: where for where, row in reversed(rows) if row.marked}.items():
+        if all(re.fullmatch(r"(?i)[01](\.0*)?|true|false|none", str(row.fields.get(name))) for _, row in rows):
+            raise OdistillError(
+                f"{where}: the column {name!r} may say that this answer is not to be learned. If so, remove such "
+                "rows. To keep them all, name the answer's column with answer_column."
+            )
     rejected = [(where, row) for where, row in rows if row.answer and row.answer.rejected]
     if not rejected:
         return None
@@ -135,15 +147,15 @@ def _drop_rejected(rows: list[tuple[str, RowParts]]) -> str | None:
     return f"{found}, so their rows are left out."
 
 # %% ../../nbs/api/data/examples.ipynb #23555b2d
-def _parts(row: Any, prompt_column: str | None, answer_column: str | None, apart: str | None) -> list[RowParts]:
+def _parts(row: Any, prompt_column: str | None, answer_column: str | None) -> list[RowParts]:
     if isinstance(row, Example):
         whole = None if row.answer is None else as_text(row.answer if row.as_given is None else row.full_answer)
         answer = None if whole is None else Turn("assistant", whole, row.reasoning)
-        return [RowParts(as_turns(row.messages), answer, row.fields)]
+        return [RowParts(as_turns(row.messages), answer, row.fields, joined=row.joined)]
     if not isinstance(row, Mapping):
         return [settle_answer(RowParts(as_turns(row)))]
     rows = [row] if prompt_column or "." in str(answer_column) else flat_rows(row)
-    return [take_apart(each, prompt_column, answer_column, apart) for each in rows]
+    return [take_apart(each, prompt_column, answer_column) for each in rows]
 
 
 def _example(parts: RowParts) -> Example:
@@ -151,7 +163,7 @@ def _example(parts: RowParts) -> Example:
     _check_size(sum(len(turn.content) for turn in parts.turns) + len(given) + len(reasoning or ""))
     inline, answer = split_reasoning(given)
     as_given = None if answer == given else given
-    return Example(_prompt(parts.turns), answer or None, parts.fields, reasoning or inline, as_given)
+    return Example(_prompt(parts.turns), answer or None, parts.fields, reasoning or inline, as_given, parts.joined)
 
 
 def _check_size(characters: int) -> None:
@@ -165,13 +177,37 @@ def _placed(where: str, function: Any, *arguments: Any) -> Any:
     except OdistillError as error:
         raise OdistillError(f"{where}: {error}") from None
 
+# %% ../../nbs/api/data/examples.ipynb #b99606e4
+def _reads(note: Any, example: Example, name: Any) -> bool:
+    def outcome(row: Example) -> Any:
+        try:
+            return note(row)
+        except Exception as error:  # told when the note is used
+            return type(error)
+
+    others = {key: value for key, value in example.fields.items() if key != name}
+    return name in example.fields and outcome(example) != outcome(replace(example, fields=others))
+
+
+def _noted_columns(notes: Sequence[Any], examples: list[Example], names: set[Any]) -> set[Any]:
+    rows = examples[:: len(examples) // 200 + 1]
+    return {name for name in names for note in filter(callable, notes) if any(_reads(note, row, name) for row in rows)}
+
+
+def _without(example: Example, names: set[Any]) -> Example:
+    for name in names & example.joined.keys():
+        before, _, after = example.prompt.rpartition("\n\n" + example.joined[name])
+        messages = [*example.messages[:-1], {"role": "user", "content": before + after}]
+        example = replace(example, messages=messages, joined={k: v for k, v in example.joined.items() if k != name})
+    return example
+
 # %% ../../nbs/api/data/examples.ipynb #f2b8c2a4
 def read_examples(
     source: Prompts,
     prompt_column: str | None = None,
     answer_column: str | None = None,
     encoding: str | None = None,
-    apart: str | None = None,  # The column that is a teacher's note
+    notes: Sequence[Any] = (),  # Those of the teachers that will read these prompts
 ) -> list[Example]:
     "What `read_prompts` does."
     layout, named = layout_for(prompt_column, answer_column, encoding), isinstance(source, str | Path)
@@ -187,16 +223,20 @@ def read_examples(
     if answer_column and not any(has_column(row, answer_column) for row in tables):
         names = sorted(map(str, set().union(*keys)))
         raise OdistillError(f"{rows[0][0]}: No column {answer_column!r} among {names}. Check answer_column.")
-    found = [
-        (where, each)
-        for where, row in rows
-        for each in _placed(where, _parts, row, prompt_column, answer_column, apart)
-    ]
-    told = [_drop_rejected(found), _letter_answers(parts := [row for _, row in found]), *_left_out(parts)]
+    found = [(where, each) for where, row in rows for each in _placed(where, _parts, row, prompt_column, answer_column)]
+    told = [_drop_rejected(found), _letter_answers(found)]
     examples = [_placed(where, _example, row) for where, row in found]
-    if any(told):
+    noted = _noted_columns(notes, examples, {name for _, row in found for name in (*row.joined, *row.unread)})
+    for where, row in found:
+        row.unread = [name for name in row.unread if name not in noted]
+        if unclear := [name for name in row.unclear if name in row.unread]:
+            raise OdistillError(
+                f"{where}: the column {unclear[0]!r} may be a part of the question. To have it read, name it "
+                "'context', or for choices give a list. To leave it out, name the prompt's column with prompt_column."
+            )
+    if any(told := [*told, *_left_out([row for _, row in found])]):
         warn(f"{source}: " * named + " ".join(filter(None, told)))
-    return examples
+    return [_without(example, noted) for example in examples]
 
 
 def read_prompts(
@@ -241,10 +281,11 @@ def read_documents(source: Prompts, encoding: str | None = None) -> list[str]:
     "Texts from strings, from rows with a `text` column, or from the paragraphs of a `.txt` or `.md` file."
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
     if path is not None and path.suffix.lower() in (".txt", ".md") and path.is_file():
-        source = [text.strip() for text in re.split(r"\n\s*\n", decode(path, encoding)) if text.strip()]
-    documents = [
-        _placed(where, _document, row) for where, row in read_rows(source, Layout(_DOCUMENT, _DOCUMENT, encoding))
-    ]
+        paragraphs = [text.strip() for text in re.split(r"\n\s*\n", decode(path, encoding)) if text.strip()]
+        rows: Rows = [(f"{path}, paragraph {number}", text) for number, text in enumerate(paragraphs, 1)]
+    else:
+        rows = read_rows(source, Layout(_DOCUMENT, _DOCUMENT, encoding))
+    documents = [_placed(where, _document, row) for where, row in rows]
     if not documents:
         raise OdistillError("There are no documents. Give at least one.")
     return documents

@@ -48,7 +48,7 @@ def header_in(out: Path) -> dict[str, Any] | None:
     with files.writing(out):
         if (out / "run.json").is_file():
             return read_header(out)
-        leftovers = {"run.lock", "run.json.partial", ".DS_Store"}
+        leftovers = {"run.lock", ".DS_Store", *(draft.name for draft in out.glob(files.DRAFTS))}
         if out.is_file() or (out.exists() and {file.name for file in out.iterdir()} - leftovers):
             raise OdistillError(f"{out} holds something that is not a run. Give a new or empty folder as out.")
     return None

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from zipfile import ZipFile
 
 from .decoding import unfenced
-from ..errors import OdistillError, warn
+from ..errors import OdistillError
 
 # %% ../../nbs/api/data/sheets.ipynb #c3bb33eb
 Rows = Iterable[tuple[str, Any]]  # each with its place
@@ -85,23 +85,30 @@ def _header(top: list[list[str]], layout: Layout) -> _Header:
 def _below_header(rows: list[tuple[str, list[str]]], layout: Layout) -> Rows:
     found = _header([cells for _, cells in rows[:HEADER_ROWS]], layout)
     if found.doubtful:
-        warn(
-            f"{rows[found.position][0]} was taken for the header, and the rows above it for a title. If so, remove "
-            "them. If not, name the prompt's column with prompt_column."
+        raise OdistillError(
+            f"{rows[found.position][0]} could be the header, with a title above it, or a row of data. If it is the "
+            "header, remove the rows above it. If not, name the prompt's column with prompt_column."
         )
     *titles, header = [_trimmed(cells) for _, cells in rows[: found.position + 1]] or [[]]
     names, kept = {name.casefold(): name for name in header}, list[tuple[str, list[str], list[str]]]()
+    if header and not found.known and not {"role", "from"} & names.keys():  # those are the turns of a conversation
+        first = next(_trimmed(cells) for _, cells in rows if _trimmed(cells))
+        raise OdistillError(
+            f"{rows[0][0]}: none of the first {HEADER_ROWS} rows is a header that names the column to read, such as "
+            f"'prompt'; it is not among {first!r:.200}. Put one at the top, or name the column with prompt_column."
+        )
     for name in header:
         if column_key(name) in layout.known and header.count(name) > 1:
             raise OdistillError(f"{rows[found.position][0]} has two columns named {name!r}. Rename or remove one.")
     for where, cells in ((where, _trimmed(cells)) for where, cells in rows[found.position + 1 :]):
-        again = len(cells) == len(header) and {cell.casefold() for cell in cells} == names.keys()
-        if again or (
-            len(cells) > 1 and column_key(cells[0]) in layout.known and _header([cells], layout).known == len(cells)
-        ):
+        if len(cells) == len(header) and {cell.casefold() for cell in cells} == names.keys():
             header = [names.get(cell.casefold(), cell) for cell in cells]
             while kept and (kept[-1][2] in titles or kept[-1][2][0].startswith("sep=")):
                 kept.pop()
+        elif len(cells) > 1 and column_key(cells[0]) in layout.known and _header([cells], layout).known == len(cells):
+            raise OdistillError(
+                f"{where} could be another file's header, or data. Remove it, or save the table as JSON Lines."
+            )
         elif cells:
             kept.append((where, header, cells))
     for where, header, cells in kept:
@@ -182,18 +189,16 @@ def read_xlsx(path: Path, layout: Layout) -> Rows:
     if len(titles) > 1:
         raise OdistillError(f"{path} has several sheets that could be read: {titles}. Save one as a file of its own.")
     title = next(iter(titles or sheets), "")
-    rows, unsaved = grids.get(title, {}), []
+    rows = grids.get(title, {})
     if formulas := [place for place, cell in sheets.get(title, {}).items() if cell.data_type == "f"]:
         saved = _cells(content, values=True)[title]
         blank = (0,) if b'fullCalcOnLoad="1"' in ZipFile(io.BytesIO(content)).read("xl/workbook.xml") else ()
         for row, column in formulas:
-            if (row, column) in saved and saved[row, column].value not in blank:
-                rows[row][column - 1] = _shown(saved[row, column])
-            else:
-                unsaved.append(sheets[title][row, column].coordinate)
-    if unsaved:
-        warn(
-            f"{path}, sheet {title!r}: {len(unsaved):,} formulas have no saved value, and are read as text; the first "
-            f"is in {unsaved[0]}. To get their results, open the file in a spreadsheet program and save it."
-        )
+            if (cell := saved.get((row, column))) is None or cell.value in blank or cell.data_type == "e":
+                raise OdistillError(
+                    f"{path}, sheet {title!r}: the formula in {sheets[title][row, column].coordinate} has no saved "
+                    "result. Open the file in a spreadsheet program, mend any error and save it. If the cell is meant "
+                    "as text, save the table as CSV."
+                )
+            rows[row][column - 1] = _shown(cell)
     return _below_header([(f"{path}, sheet {title!r}, row {number}", row) for number, row in rows.items()], layout)

@@ -85,7 +85,14 @@ def turns_in(value: Any) -> Any:
 # %% ../../nbs/api/data/turns.ipynb #d8ed6984
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ZERO = r"false|0(\.0*)?"
-_MARKS = {"weight": _ZERO, "loss_weight": _ZERO, "loss": "false", "label": "false", "kto_tag": "false"}
+_MARKS = {
+    "weight": _ZERO,
+    "loss_weight": _ZERO,
+    "loss": "false",
+    "label": "false",
+    "kto_tag": "false",
+    "dropped": "true",
+}
 _TOOLS = re.compile(r"(^|_)tool(_(call|use|spec|schema|definition))?$|^function_call$")
 _MEDIA = re.compile(r"^(?!has_|is_|n_|num_)(\w+_)?(image|img|video|audio)(_(url|path|file|\d+))?$")
 _PICTURE = re.compile(r"data:(image|audio|video)/|\S+\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)

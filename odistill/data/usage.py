@@ -22,4 +22,5 @@ def usage_text(usage: Mapping[str, float]) -> str:
     cost = (
         f", at a cost of {float(format(usage['cost'], '.3g')):,.9f}".rstrip("0").rstrip(".") if "cost" in usage else ""
     )
-    return f"{usage.get('input', 0):,.0f} tokens in and {usage.get('output', 0):,.0f} out{cost}"
+    unpriced = f", not counting {usage['unpriced']:,} replies that gave no count" if "unpriced" in usage else ""
+    return f"{usage.get('input', 0):,.0f} tokens in and {usage.get('output', 0):,.0f} out{cost}{unpriced}"

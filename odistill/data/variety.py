@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from rapidfuzz.distance import Indel
 from rapidfuzz.process import extractOne
 
-from .scores import words
+from .text import words
 
 # %% ../../nbs/api/data/variety.ipynb #db0013a3
 class Pool:

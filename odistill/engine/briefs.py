@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..data.scores import words
+from ..data.text import words
 from .sampling import Reply
 
 # %% ../../nbs/api/engine/briefs.ipynb #a089501b
@@ -42,7 +42,8 @@ class Brief:
             name, passage = self.passages[number % len(self.passages)]
             style = f" Write them in the style of these:\n{listed}" if listed else ""
             task = f"Write a numbered list of {self.asked} short quiz questions about the facts in this text."
-            text = f'Read this text:\n\n"{passage}"\n\n{task} Write only the questions.{topic}{style}'
+            task += " Write only the questions, in the language of the text."
+            text = f'Read this text:\n\n"{passage}"\n\n{task}{topic}{style}'
             return text, {"grown_from": name, "document": passage}
         source = {"grown_from": "seeds " + ", ".join(map(str, sorted(rows))) if rows else "the description"}
         if not shown:
@@ -52,20 +53,35 @@ class Brief:
         return f"{text}Continue the list with {self.asked} more, {span}. Make each one different.", source
 
 # %% ../../nbs/api/engine/briefs.ipynb #048354c1
+_NUMBERED = r"(?m)^[^\w\n]{0,5}([^\W\d]{0,12}) ?(\d{1,3})(?:[.):](?!\d)|[、．：])(?:\*\*(?=\s))?"
+_TITLE = (
+    r"^(?:\*\*[^*\n?？]*(?::\*\*|\*\*(?= *[-–—:\n]))[-–—: ]*|(?:Q|Question|Example|Message|Prompt) ?\d*: )\s*(?=\S)"
+)
+
+
+def _cut(text: str) -> tuple[list[str], bool]:
+    "The items of the first list in `text`, and whether the last of them runs to its end."
+    marks = list(re.finditer(_NUMBERED, text)) or list(re.finditer(r"(?m)^ *[-*•] +()()", text))
+    items, last, open_ended = [], -1, False
+    for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(text)], strict=False):
+        if mark[2] and int(mark[2]) <= last and mark[1] == marks[0][1]:
+            break
+        if not mark[2] or int(mark[2]) > last:
+            items.append(text[mark.end() : end].strip())
+            last, open_ended = int(mark[2] or -1), end == len(text)
+    return items, open_ended
+
+
 def list_items(reply: Reply, lines: bool = False) -> list[str]:
     "The prompts in a reply. With `lines`, one may have several."
-    text = reply.split()[1]
-    label, end = r"(?:(?:Number|Question|Example|Message|Prompt) ?|Q)", r"(?:[.):]\**\s+|[、．]\s*)"
-    again = rf"(?:\W{{0,2}}{label}\d*:\**\s+)?"  # as in "1. Question 1: "
-    marks = (rf"(?m)^\W{{0,3}}{label}?\d+{end}{again}", rf"(?m)^ *[-*•] +{again}")
-    mark = next((mark for mark in marks if re.search(mark, text)), None)
-    items = re.split(mark, text)[1:] if mark else [line for line in text.splitlines() if line.strip()]
+    items, open_ended = _cut(reply.split()[1])
+    items = [re.sub(_TITLE, "", item) for item in items]
     if lines and items:
-        items[-1] = items[-1].strip().partition("\n\n")[0]
-    items = [item.strip() if lines else item.strip().partition("\n")[0].strip() for item in items]
+        items[-1] = items[-1].partition("\n\n")[0]
+    items = [item if lines else item.partition("\n")[0].strip() for item in items]
     wrapped = r'(?s)\*\*([^*]*)\*\*|"([^"]*)"|“([^“]*)”'
     items = [found[found.lastindex or 0] if (found := re.fullmatch(wrapped, item)) else item for item in items]
-    return [item.strip() for item in items[: -1 if reply.truncated else None] if item.strip()]
+    return [item.strip() for item in items[: -1 if reply.truncated and open_ended else None] if item.strip()]
 
 # %% ../../nbs/api/engine/briefs.ipynb #447336fd
 _POINTING = (

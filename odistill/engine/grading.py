@@ -18,7 +18,7 @@ import torch
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..data.examples import Conversation, Example, as_example
+from ..data.examples import Conversation, Example, as_example, read_examples
 from .reading import Logits, Transcript, logits_on_demand
 from .sampling import sample
 from .spelling import Spelling
@@ -26,7 +26,7 @@ from .traces import TOP, Choice, Trace, Word
 from .words import chances, teacher_words, word_logp
 from ..errors import OdistillError
 from ..llm.models import Model, ModelLike
-from ..llm.notes import note_for, note_summary
+from ..llm.notes import note_for, note_summary, notes_of
 from ..llm.pairs import pair
 from ..losses import divergence
 from ..settings import make_settings
@@ -158,7 +158,7 @@ def grade(
     estimator: Literal["exact", "sampled", "words"] = "exact",  # "words" grades across tokenizers, word by word
 ) -> Trace:
     "Compare the teacher with the student at every token of one answer."
-    example = as_example(prompt)
+    [example] = read_examples([as_example(prompt)], notes=notes_of(teacher))
     divergence(teacher=torch.zeros(1), student=torch.zeros(1), beta=beta)  # refuses a bad β before any loading
     make_settings("on_policy", estimator=estimator, **({} if estimator == "exact" else {"beta": beta}))
     if reward is not None and not (isinstance(reward, int | float) and isfinite(reward)):

@@ -22,7 +22,7 @@ from ..data.decoding import decode
 from ..data.examples import Example, Messages, Prompts, duplicate_key, read_prompts
 from ..data.passages import read_passages
 from ..data.run_files import digest
-from ..data.scores import words
+from ..data.text import words
 from ..data.usage import total_usage, usage_text
 from ..data.variety import Pool
 from .briefs import Brief, list_items, unfit
@@ -98,7 +98,7 @@ class _Grower:
     pool: Pool
     lengths: list[int]  # of the seeds, in words
     opening: Messages  # the system prompt that all the seeds have
-    max_tokens: int
+    max_tokens: int | None
     seed: int
     bar: Any
     dropped: Counter[str] = field(default_factory=Counter)
@@ -193,7 +193,7 @@ def synthesize(
     documents: Prompts | None = None,  # Texts to ask about: a list, a file, or a folder of .txt and .md files
     seed: int = 0,
     out: str | Path | None = None,  # A .jsonl file. With it, a stopped call goes on where it was
-    max_tokens: int | None = None,  # Of one reply; by default, enough for a list of prompts like the seeds
+    max_tokens: int | None = None,  # Of one reply; by default, enough for a list like the seeds, or a server's own
     progress: bool = True,
 ) -> Grown:
     "New prompts, written by the teacher, with near copies dropped."
@@ -201,8 +201,13 @@ def synthesize(
     given = [] if seeds is None else read_prompts(seeds)
     passages = {} if documents is None else read_passages(documents)
     briefs, writer = _briefs(given, about and about.strip(), passages, seed), as_teacher(teacher).without_note()
-    texts, path = [row.prompt for row in given], Path(out).expanduser() if out else None
-    limit = max_tokens or max(192 if writer.outline else 1024, briefs["train"].asked * max(map(len, ["", *texts])) // 2)
+    texts, path = (
+        [row.prompt for row in given],
+        Path(out).expanduser() if out else None if writer.outline else files.safe_place("prompts"),
+    )
+    limit = max_tokens or (
+        max(192, briefs["train"].asked * max(map(len, ["", *texts])) // 2) if writer.outline else None
+    )
     inputs = digest([[row.messages for row in given], about, passages, int(seed), max_tokens, writer.name])
     wanted = {side: math.ceil(count / 10) if side == "test" else int(count) for side in briefs}
     busy = f"Another call is writing {out}. Wait for it, or change out."

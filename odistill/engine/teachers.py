@@ -49,15 +49,20 @@ class Teacher:
     keeps_limit = False  # whether it heeds `max_tokens` and `temperature`; if not, the student's tokens are counted
 
     def deliver(
-        self, rows: Sequence[Conversation], max_tokens: int, temperature: float, seeds: list[Seed], arrived: Arrived
+        self,
+        rows: Sequence[Conversation],
+        max_tokens: int | None,
+        temperature: float,
+        seeds: list[Seed],
+        arrived: Arrived,
     ) -> None:
         "Answer each conversation, and pass on every reply as soon as it exists."
         raise NotImplementedError
 
     def write(
-        self, rows: Sequence[Conversation], max_tokens: int, temperature: float = 0.0, seed: int | list[Seed] = 0
+        self, rows: Sequence[Conversation], max_tokens: int | None, temperature: float = 0.0, seed: int | list[Seed] = 0
     ) -> list[Reply]:
-        "Its answer to each conversation."
+        "Its answer to each conversation. With no `max_tokens`, its own limit holds."
         replies: dict[int, Reply] = {}
         seeds: list[Seed] = seed if isinstance(seed, list) else [(seed, index) for index in range(len(rows))]
         self.deliver(rows, max_tokens, temperature, seeds, replies.update)
@@ -112,7 +117,12 @@ class FunctionTeacher(Teacher):
     kind = "A function"
 
     def deliver(
-        self, rows: Sequence[Conversation], max_tokens: int, temperature: float, seeds: list[Seed], arrived: Arrived
+        self,
+        rows: Sequence[Conversation],
+        max_tokens: int | None,
+        temperature: float,
+        seeds: list[Seed],
+        arrived: Arrived,
     ) -> None:
         def land(index: int, value: Any) -> None:
             arrived({index: self._reply(value, rows[index])})
@@ -163,7 +173,12 @@ class ModelTeacher(Teacher):
         self.chat, self.note, self.opening = outline.chat, outline.chat.note, _opening(outline.chat)
 
     def deliver(
-        self, rows: Sequence[Conversation], max_tokens: int, temperature: float, seeds: list[Seed], arrived: Arrived
+        self,
+        rows: Sequence[Conversation],
+        max_tokens: int | None,
+        temperature: float,
+        seeds: list[Seed],
+        arrived: Arrived,
     ) -> None:
         arrived(dict(enumerate(reply(self.outline.load(), rows, max_tokens, temperature, seeds, self.opening))))
 

@@ -31,14 +31,18 @@ def _hub_card(name: str) -> Path | None:
     return None
 
 
-def licence_of(name: str, on_hub: bool) -> str | None:
-    "The licence that a hub model or a folder declares."
+def _terms(name: str, on_hub: bool) -> dict[str, Any]:
     with suppress(Exception):
         card = _hub_card(name) if on_hub else Path(name, "README.md").expanduser()
-        data: Any = ModelCard(card.read_text(encoding="utf-8")).data if card else {}
-        licence = data.get("license_name") or data.get("license")
-        return ", ".join(licence) if isinstance(licence, list) else licence and str(licence)
-    return None
+        data = ModelCard(card.read_text(encoding="utf-8")).data.to_dict() if card else {}
+        return {key: data[key] for key in ("license", "license_name", "license_link") if data.get(key)}
+    return {}
+
+
+def licence_of(name: str, on_hub: bool) -> str | None:
+    "The licence that a hub model or a folder declares."
+    licence = (terms := _terms(name, on_hub)).get("license_name") or terms.get("license")
+    return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
 
 # %% ../../nbs/api/llm/cards.ipynb #3905612e
 Stage: TypeAlias = dict[str, Any]
@@ -93,7 +97,8 @@ def _public(party: Mapping[str, Any]) -> dict[str, Any]:
         party["hub"] or (party["served"] and re.fullmatch(r"\w[\w.-]*/[\w.:-]+", party["name"])),
     )
     licence = None if party["served"] else licence_of(name, party["hub"])
-    return {**party, "name": name if hosted else PureWindowsPath(name).name, "licence": licence}
+    terms = _terms(name, party["hub"]) if licence else {}
+    return {**party, "name": name if hosted else PureWindowsPath(name).name, "licence": licence, "terms": terms}
 
 
 def public_lineage(lineage: Sequence[Stage], facts: Mapping[str, Any]) -> list[Stage]:
@@ -129,12 +134,12 @@ def _stage_text(stage: Stage) -> str:
     return text
 
 
-def model_card(name: str, lineage: Sequence[Stage], gguf: str | None = None) -> str:
+def model_card(name: str, lineage: Sequence[Stage], gguf: str | None = None, normalized: bool = False) -> str:
     "The README of a saved model."
     base, runs = lineage[0]["student"], [stage for stage in lineage if "method" in stage]
-    known = base["licence"] if re.fullmatch(r"(apache|mit|bsd|cc|llama|gemma)[\w.-]*", base["licence"] or "") else None
+    terms = base.get("terms", {"license": base["licence"]})  # an earlier save kept only the name
     head = ModelCardData(
-        base_model=base["name"] if base["hub"] else None, license=known, library_name="transformers",
+        base_model=base["name"] if base["hub"] else None, **terms, library_name="transformers",
         pipeline_tag="text-generation", tags=["odistill"],
     )  # fmt: skip
     parts = [f"---\n{head.to_yaml()}\n---", f"# {_code(name)}", f"Its base is {_described(base)}."]
@@ -151,5 +156,6 @@ def model_card(name: str, lineage: Sequence[Stage], gguf: str | None = None) -> 
     parts += ["## Use", f'```python\n{usage}chat([{{"role": "user", "content": "..."}}])\n```']
     if gguf:
         parts += [f"`model.gguf` holds the same weights in {gguf}, whose answers can differ a little."]
+        parts += ["Put text into Unicode's NFC before you send it: llama.cpp does not."] * normalized
         parts += ["```sh\nllama-server -m model.gguf\nollama create NAME -f Modelfile\n```"]
     return "\n\n".join(parts) + "\n"

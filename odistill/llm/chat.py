@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -173,7 +174,7 @@ class Chat(_Format):
         stops = frozenset(i for i in (*listed, end_id, tokenizer.eos_token_id) if i is not None and 0 <= i < size)
         return cls(tokenizer, form.jinja, form.has_system_role(), size, end_id, stops)
 
-    def with_note(self, text: Note = None, examples: Prompts | None = None) -> "Chat":
+    def with_note(self, text: Note | Path = None, examples: Prompts | None = None) -> "Chat":
         return replace(self, note=checked_note(text), turns=example_turns(examples))
 
     def render(self, messages: Conversation) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class Export(NamedTuple):
     tokens: Vocabulary
 
 
-def gguf_recipe(model: "Model", kind: Any) -> Export:
+def gguf_recipe(model: "Model", kind: Any, normalized: bool = False) -> Export:
     "Refuse a model that llama.cpp would not run as transformers does."
     config = model.network.config
     if not isinstance(kind, str) or kind.lower() not in _KINDS:
@@ -53,7 +54,14 @@ def gguf_recipe(model: "Model", kind: Any) -> Export:
     if found := [what for what, has in unusual.items() if has]:
         raise OdistillError(f"{model.name} has {found[0]}, which gguf does not cover. Save it without gguf.")
     extra("gguf", "gguf")
-    return Export(kind.lower(), vocabulary(model.chat, model.vocab_size))
+    tokens = vocabulary(model.chat, model.vocab_size)
+    if tokens.composes and not normalized:
+        raise OdistillError(
+            f"The tokenizer of {model.name} first puts text into Unicode's NFC, and llama.cpp does not, so it "
+            "would read other tokens for some accents and scripts. Have your program do that, as "
+            "unicodedata.normalize('NFC', text) does, and say so with normalized=True."
+        )
+    return Export(kind.lower(), tokens)
 
 # %% ../../nbs/api/llm/gguf_files.ipynb #db03241d
 def interleaved(weight: Tensor, heads: int) -> Tensor:
@@ -93,6 +101,11 @@ def _shape(config: Any, size: int) -> dict[str, Any]:
     } | dict.fromkeys(("key_length", "value_length", "rope_dimension_count"), head)
 
 # %% ../../nbs/api/llm/gguf_files.ipynb #9fd63198
+class _Checked(np.ndarray):
+    def tofile(self, file: Any) -> None:  # type: ignore[override]
+        file.write(self.data)  # NumPy's own does not notice a disk that fills during its last bytes
+
+
 def write_gguf(model: "Model", folder: Path, recipe: Export, name: str) -> None:
     "Add the GGUF file and its Modelfile to `folder`."
     gguf, network, tokens = extra("gguf", "gguf"), adapters.merged(model.network, "cpu"), recipe.tokens
@@ -111,7 +124,7 @@ def write_gguf(model: "Model", folder: Path, recipe: Export, name: str) -> None:
             raise OdistillError(f"{known} does not fit in half precision. Save the model without gguf.")
         kind = kinds.Q8_0 if recipe.kind == "q8_0" and weight.shape[-1] % 32 == 0 else kinds.F16
         kind = kinds.F32 if weight.dim() == 1 else kind
-        writer.add_tensor(known, gguf.quants.quantize(weight.contiguous().numpy(), kind), raw_dtype=kind)
+        writer.add_tensor(known, gguf.quants.quantize(weight.contiguous().numpy(), kind).view(_Checked), raw_dtype=kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

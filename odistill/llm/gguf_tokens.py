@@ -54,6 +54,7 @@ class Vocabulary(NamedTuple):
     entries: dict[str, Any]  # by the name of the `GGUFWriter` method that adds each, less `add_`
     bos: str  # the start of a prompt that llama.cpp adds by itself
     lead: str  # what transformers adds before a prompt, and llama.cpp does not
+    composes: bool  # whether transformers puts text into NFC, which llama.cpp cannot
 
 
 def _listed(spec: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
@@ -95,4 +96,4 @@ def vocabulary(chat: Chat, size: int) -> Vocabulary:
     ids |= dict(zip(("eot", "eom"), sorted(chat.stop_ids - {chat.end_id}), strict=False))
     entries |= {f"{name}_token_id": index for name, index in ids.items() if index is not None and index < size}
     lead = " " * (how == "first" and start not in chat.form.added)
-    return Vocabulary(entries, tokenizer.bos_token if adds_bos else "", lead)
+    return Vocabulary(entries, tokenizer.bos_token if adds_bos else "", lead, "NFC" in str(spec["normalizer"]))

@@ -23,7 +23,7 @@ from .chat import Chat
 from .hub import opening
 from .notes import Note, note_summary
 from .quantized import method_of
-from .saving import MAX_TOKENS, save_model, write_model
+from .saving import save_model, write_model
 from odistill.llm.sources import (
     Origin,
     Source,
@@ -98,23 +98,29 @@ class Model(_Parts):
 
     @overload
     def ask(
-        self, prompt: str | Example | Messages, *, max_tokens: int = ..., temperature: float = ..., seed: int = ...
+        self,
+        prompt: str | Example | Messages,
+        *,
+        max_tokens: int | None = ...,
+        temperature: float = ...,
+        seed: int = ...,
     ) -> str: ...
     @overload
     def ask(
-        self, prompt: Sequence[Any], *, max_tokens: int = ..., temperature: float = ..., seed: int = ...
+        self, prompt: Sequence[Any], *, max_tokens: int | None = ..., temperature: float = ..., seed: int = ...
     ) -> list[str]: ...
-    def ask(self, prompt: Any, *, max_tokens: int = MAX_TOKENS, temperature: float = 0.0, seed: int = 0) -> Any:
+    def ask(self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0) -> Any:
         "The answer to one prompt or conversation, or a list of answers to a list of them."
-        from odistill.engine.sampling import reply
+        from odistill.engine.sampling import reply, tell_of_unfinished
 
         conversations, single = asked_about(prompt)
-        texts = [each.text for each in reply(self, conversations, max_tokens, temperature, seed)]
+        tell_of_unfinished(replies := reply(self, conversations, max_tokens, temperature, seed), max_tokens)
+        texts = [each.text for each in replies]
         return texts[0] if single else texts
 
     def with_note(
         self,
-        text: Note = None,  # Text, or a function from an `Example` to its own note
+        text: Note | Path = None,  # Text, or a function from an `Example` to its own note
         *,
         examples: Prompts | None = None,  # Answered prompts, read as earlier turns
     ) -> "Model":
@@ -127,9 +133,10 @@ class Model(_Parts):
         *,
         dtype: torch.dtype | str | None = None,  # Single precision by default
         gguf: str | None = None,  # "f16" or "q8_0" adds a file for llama.cpp, and a Modelfile for Ollama
+        normalized: bool = False,  # You will put text into Unicode's NFC before llama.cpp reads it
     ) -> Path:
         "Write a plain transformers model, its adapter merged, and a model card."
-        return save_model(self, Path(folder).expanduser(), named_dtype(dtype) or torch.float32, gguf)
+        return save_model(self, Path(folder).expanduser(), named_dtype(dtype) or torch.float32, gguf, normalized)
 
     def write(self, folder: Path, dtype: torch.dtype = torch.float32, adapter: bool = False) -> None:
         "Fill a new folder. With `adapter`, leave out frozen weights that the hub can give back unchanged."

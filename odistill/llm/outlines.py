@@ -10,6 +10,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Outline:
     model: Model | None = field(default=None, repr=False)  # if it is loaded already
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # for `load`, if it is not
 
-    def with_note(self, text: Note = None, *, examples: Prompts | None = None) -> "Outline":
+    def with_note(self, text: Note | Path = None, *, examples: Prompts | None = None) -> "Outline":
         "The outline of `Model.with_note`."
         return replace(self, chat=self.chat.with_note(text, examples))
 

@@ -7,29 +7,37 @@ __all__ = ['Report', 'with_probe', 'check']
 
 # %% ../../nbs/api/measure/checking.ipynb #7b7a5bda
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from ..data import files
 from ..data.examples import Prompts
-from ..engine.servers import Served
+from ..data.run_files import header_in
 from ..errors import OdistillError
 from ..llm.cards import licence_of
 from ..llm.models import ModelLike
+from ..llm.notes import notes_of
 from ..llm.outlines import Outline, describe
 from .advice import advice
 from .probe import Probe, probe_findings, run_probe, timed_for
 from ..methods import METHODS
 from ..settings import Settings, make_settings
 from ..showing import Shown, show
+from ..teachers.server import Served
+from ..train.answers import refuse_strangers
+from ..train.claims import BUSY, decide
 from ..train.cost import PRICES, Cost, Memory, estimate_cost, estimate_memory
-from ..train.inputs import Inputs, read_inputs
+from ..train.identity import call_inputs, run_inputs
+from ..train.inputs import Inputs, out_folder, read_inputs
 from ..train.plan import Plan, teacher_for
 from ..train.rules import Findings, essentials
+from ..train.training import load_models
 
 # %% ../../nbs/api/measure/checking.ipynb #4f12f985
 @dataclass(repr=False)
@@ -98,6 +106,24 @@ def _estimate(report: Report, plan: Plan, prices: Mapping[str, float]) -> None:
         report.notes.append("To price this run, give prices for its kinds of token, or for an hour with probe=True.")
 
 
+def _try_folders(plan: Plan) -> None:
+    "Refuse `out` and `answers` as the call would. Weights are loaded only to compare them with a stored run's."
+    out, stored = out_folder(plan.given), plan.given.answers is not None
+    if out:
+        nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise OdistillError(
+                f"Cannot write {out}, since {nearest} is not a folder that you can write to. Give another out."
+            )
+        with files.locked(out / "run.lock", BUSY.format(out)) if (out / "run.lock").exists() else nullcontext():
+            known = (header_in(out) or {}).get("inputs", {}) | call_inputs(plan)
+            stored |= decide(plan, out, known) not in ("new", "replace")
+    if stored:
+        inputs = run_inputs(plan, *load_models(plan))
+        if not out or decide(plan, out, inputs) in ("new", "replace"):
+            refuse_strangers(plan, inputs)
+
+
 def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: Callable[[Plan], Probe] | None) -> None:
     models = filter(None, [plan.teacher, plan.student])
     report.licences = {model.name: licence for model in models if (licence := _licence(model))}
@@ -105,6 +131,8 @@ def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: C
     report._add(advice(plan))
     report.plan = plan
     with report._catching():
+        if report.ok:
+            _try_folders(plan)
         if isinstance(plan.taught_by, Served) and plan.method.teacher_reads and report.ok:
             plan.taught_by.rehearse()
         if measure and report.ok:
@@ -148,7 +176,7 @@ def check(
     whole, prices = Report(method), {} if prices is None else prices
     given, inputs, taught_by = Settings(method), Inputs([], [], []), None
     with whole._catching():
-        inputs = read_inputs(prompts, given := make_settings(method, **settings))
+        inputs = read_inputs(prompts, given := make_settings(method, **settings), notes_of(teacher))
     with whole._catching():
         _refuse_prices(prices)
     with whole._catching():

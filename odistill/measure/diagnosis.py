@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..data.examples import Example, Prompts, read_prompts
+from ..data.examples import Example, Prompts, read_examples
 from ..engine.comparing import Chunk, compare
 from ..engine.grading import make_trace, token_labels
 from ..engine.reading import Transcript, logits_on_demand
@@ -23,6 +23,7 @@ from ..engine.teachers import ModelTeacher, as_teacher
 from ..engine.traces import Trace
 from ..errors import OdistillError
 from ..llm.models import Model, ModelLike
+from ..llm.notes import notes_of
 from ..llm.outlines import describe
 from ..llm.pairs import pair
 from ..llm.threads import turn_with
@@ -31,6 +32,7 @@ from ..progress import progress_bar
 from ..settings import Settings, make_settings
 from ..showing import Shown, show
 from ..stopping import stop_if_pressed
+from ..train.rules import heed, room_findings
 
 # %% ../../nbs/api/measure/diagnosis.ipynb #e917cc60
 class _Mark(NamedTuple):
@@ -143,12 +145,17 @@ def diagnose(
 ) -> Diagnosis:
     "The student answers every prompt, and the teacher's disagreement is summed by token, position and prompt."
     given = {"beta": beta, "max_practice_tokens": max_practice_tokens, "temperature": temperature, "seed": seed}
-    how, examples, found = make_settings("on_policy", **given), read_prompts(prompts), as_teacher(teacher)
+    how, examples, found = (
+        make_settings("on_policy", **given),
+        read_examples(prompts, notes=notes_of(teacher)),
+        as_teacher(teacher),
+    )
     if found.outline is None:
         raise OdistillError(
             f"{found.kind} cannot grade tokens. Give diagnose a model, or compare answers with evaluate."
         )
-    grader, writer = pair(found.outline, describe(student))
+    heed(room_findings(examples, [found.outline, learner := describe(student)]))
+    grader, writer = pair(found.outline, learner)
     reader, written, marks = ModelTeacher(describe(grader)), list[Transcript](), list[_Mark]()
     with progress_bar(total=len(examples), unit="prompt", disable=not progress, leave=False) as bar:
         for first in range(0, len(examples), 64):

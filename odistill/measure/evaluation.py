@@ -18,23 +18,26 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from ..data.classes import count_classes, find_classes
-from ..data.examples import Example, Messages, Prompts, read_prompts
-from ..data.scores import words
+from ..data.examples import Example, Messages, Prompts, read_examples, read_prompts
+from ..data.text import words
 from ..data.usage import total_usage
 from ..engine.comparing import mean_divergence
 from ..engine.sampling import Reply
 from ..engine.teachers import ModelTeacher, Teacher, as_teacher
 from ..errors import OdistillError, warn
 from ..llm.models import Model, ModelLike
+from ..llm.notes import notes_of
 from ..llm.outlines import Outline, describe
 from ..llm.pairs import cannot_grade, pair
 from .scoresheets import Column, Scores, group_labels, score_columns
 from ..showing import Shown, show
-from ..train.rules import thinks
+from ..train.rules import heed, room_findings, thinks
 
 # %% ../../nbs/api/measure/evaluation.ipynb #d084144b
 def interval(values: Sequence[float]) -> tuple[float, float]:
     "A 95% interval for the mean of whatever `values` were drawn from."
+    if not (values := [value for value in values if not math.isnan(value)]):
+        return -math.inf, math.inf
     count, mean, z = len(values), fmean(values), 1.96
     if set(values) <= {0, 1}:
         centre = (count * mean + z**2 / 2) / (count + z**2)
@@ -61,6 +64,8 @@ def _mean(values: Iterable[float]) -> float:
 
 
 def _bounded(metric: str, values: list[float]) -> tuple[float, float]:
+    if not (values := [value for value in values if not math.isnan(value)]):
+        return math.nan, math.nan
     if metric == "divergence" and not any(values):
         return 0.0, 0.0
     floor, ceiling = (0.0, 1.0) if all(0 <= value <= 1 for value in values) else (-math.inf, math.inf)
@@ -89,7 +94,7 @@ class _Observed(Shown):
 
     @property
     def scores(self) -> dict[str, float]:
-        return {name: fmean(values) for name, values in self.per_prompt.items()}
+        return {name: _mean(values) for name, values in self.per_prompt.items()}
 
     @property
     def all_scores(self) -> dict[str, dict[str, float]]:
@@ -142,9 +147,10 @@ class Evaluation(_Observed):
         return _named(others, "before", "student") if _named([self.against], "teacher") else None
 
     def lead(self, name: str) -> list[float]:
-        "On each prompt, by how much `name` does better than `against`."
+        "On each prompt that both have a score for, by how much `name` does better than `against`."
         sign = -1 if self.metric == "divergence" else 1
-        return [sign * (a - b) for a, b in zip(self.per_prompt[name], self.per_prompt[self.against], strict=True)]
+        pairs = zip(self.per_prompt[name], self.per_prompt[self.against], strict=True)
+        return [sign * (a - b) for a, b in pairs if not math.isnan(a - b)]
 
     @property
     def versus(self) -> dict[str, tuple[int, int, int]]:
@@ -155,8 +161,8 @@ class Evaluation(_Observed):
     @property
     def gap_closed(self) -> dict[str, float]:
         "0 at the starting student's score and 1 at the teacher's. Empty unless the teacher is ahead."
-        gap, ends = 0 if self.start is None else -fmean(self.lead(self.start)), (self.against, self.start)
-        return {name: 1 + fmean(self.lead(name)) / gap for name in self.answers if gap > 1e-9 and name not in ends}
+        gap, ends = 0 if self.start is None else -_mean(self.lead(self.start)), (self.against, self.start)
+        return {name: 1 + _mean(self.lead(name)) / gap for name in self.answers if gap > 1e-9 and name not in ends}
 
     @property
     def variety(self) -> dict[str, float]:
@@ -221,8 +227,8 @@ def _general(names: Sequence[str]) -> Evaluation:
     return Evaluation("contains", read_prompts("sample:general"), answers, {}, {}, {}, {})
 
 
-def _ask_general(general: Evaluation, name: str, writer: Teacher, max_tokens: int) -> None:
-    limit = 48 if writer.outline and not thinks(writer.outline.chat) else max(48, max_tokens)
+def _ask_general(general: Evaluation, name: str, writer: Teacher, max_tokens: int | None) -> None:
+    limit = 48 if writer.outline and not thinks(writer.outline.chat) else max_tokens and max(48, max_tokens)
     _enter(general, name, writer.write(general.examples, limit), 0, score_columns("contains", general.examples))
 
 # %% ../../nbs/api/measure/evaluation.ipynb #26c17eb9
@@ -231,16 +237,17 @@ def evaluate(
     *,
     models: Mapping[str, Candidate],  # By name: a `Model`, hub name, folder, server, or function from messages to text
     score: Scores = None,  # A score's name, a function `(example, text)`, a model as judge, or a dict of those
-    max_tokens: int = 256,  # The longest answer
+    max_tokens: int | None = None,  # The longest answer; by default 2,048 tokens, or a server's own limit
     temperature: float = 0.0,  # 0 takes the likeliest token
     seed: int = 0,
     by: str | None = None,  # A column, or a field of the references, to split the main score by
     drift: bool = False,  # Also compare the students on general questions
 ) -> Evaluation:
     "Ask every model every question, and score the answers."
-    examples = read_prompts(prompts)
+    examples = read_examples(prompts, notes=notes_of(*models.values()) if isinstance(models, Mapping) else ())
     columns, labels = score_columns(score, examples), [] if by is None else group_labels(by, examples)
     writers, metric = _writers(models, by_divergence=not columns), next(iter(columns), "divergence")
+    heed(room_findings(examples, [writer.outline for writer in writers.values()]))
     result = Evaluation(metric, examples, {name: [] for name in models}, {}, {}, {}, {}, temperature)
     result.kind, result.by, result.labels = columns[metric].kind if columns else metric, by, labels
     result.drift = _general(list(models)) if drift else None

@@ -9,6 +9,7 @@ __all__ = ['Tried', 'Probe', 'timed_for', 'run_probe', 'probe_findings']
 import math
 import random
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ..data.reasoning import join_reasoning
 from ..data.scores import scorer
 from ..engine.sampling import Reply
 from ..engine.teachers import Teacher, as_teacher
+from ..errors import OdistillError
 from ..llm.chat import Chat
 from ..llm.models import Model
 from .evaluation import interval
@@ -47,10 +49,12 @@ def _questions(plan: Plan) -> list[Example]:
 
 def _try(plan: Plan, writer: Teacher, chat: Chat) -> Tried:
     questions, limit, start = _questions(plan), plan.given.max_tokens, time.perf_counter()
-    replies = writer.write(questions, limit)
+    replies = writer.write(questions, limit if writer.outline else plan.teacher_limit)
     seconds, texts = (time.perf_counter() - start) / len(questions), [each.text for each in replies]
     whole = [join_reasoning(*each.split()) for each in replies]
-    lengths, scoring = [len(chat.answer_ids(text)) for text in whole], scorer(plan.given.score, questions)
+    lengths, scoring = [len(chat.answer_ids(text)) for text in whole], None
+    with suppress(*() if plan.given.score else [OdistillError]):  # a run with no validation needs no score
+        scoring = scorer(plan.given.score, questions, [*plan.examples, *plan.held])
     cut = fmean([each.truncated for each in replies] if writer.keeps_limit else [n > limit + 1 for n in lengths])
     scores = list(map(scoring[1], questions, texts)) if scoring else None
     return Tried(texts, [min(n, limit) for n in lengths], cut, scores, seconds)

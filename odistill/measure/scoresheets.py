@@ -7,15 +7,17 @@ __all__ = ['Scores', 'Column', 'score_columns', 'group_labels']
 
 # %% ../../nbs/api/measure/scoresheets.ipynb #46e8e9fb
 import math
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from ..data.columns import column_key, is_answer_column
 from ..data.examples import Example
 from ..data.objects import as_object, object_text
 from ..data.reasoning import split_reasoning
-from ..data.scores import Score, Scorer, json_marks, scorer, words
+from ..data.scores import Score, Scorer, json_marks, scorer
 from ..engine.teachers import Teacher, as_teacher
 from ..errors import OdistillError, warn
 from ..llm.models import Model
@@ -32,17 +34,27 @@ def _case(example: Example, text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": f"{shown}\n\n{question}? Reply with one word: yes or no."}]
 
 
+def _verdict(reply: str) -> float:
+    found = re.fullmatch(r"(?is)(?:.*\bverdict\W*:)?\W*(yes|no)\W*", reply)
+    return float(found[1].casefold() == "yes") if found else math.nan
+
+
 def _judged(judge: Teacher, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
     cases = [Example(_case(row, text), row.answer, row.fields) for row, text in zip(examples, texts, strict=True)]
-    limit = 8 if judge.outline and not thinks(judge.outline.chat) else 2048
-    replies = [reply.split()[1] for reply in judge.write(cases, limit)]
-    verdicts = [next((word for word in words(reply)[:3] if word in ("yes", "no")), None) for reply in replies]
-    if unclear := [reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict is None]:
+    limit = 8 if judge.outline and not thinks(judge.outline.chat) else None
+    said = [reply.split()[1] for reply in judge.write(cases, limit)]
+    unclear = [at for at, text in enumerate(said) if math.isnan(_verdict(text))]
+    for at in unclear:
+        again = {"role": "user", "content": "Give your verdict as one word, and nothing else: yes or no."}
+        cases[at].messages += [{"role": "assistant", "content": said[at] or "…"}, again]
+    for at, reply in zip(unclear, judge.write([cases[at] for at in unclear], limit), strict=True):
+        said[at] = reply.split()[1]
+    if left := [text for text in said if math.isnan(_verdict(text))]:
         warn(
-            f"The judge {judge.name} said neither yes nor no to {len(unclear)} of {len(replies)} answers, which count "
-            f"as no. It said {unclear[0]!r:.60}. Make its note clearer, or choose a larger judge."
+            f"The judge {judge.name} gave no clear yes or no for {len(left)} of {len(said)} answers, which are left "
+            f"out of the score. It said {left[0]!r:.60}. Make its note clearer, or choose a larger judge."
         )
-    return [float(verdict == "yes") for verdict in verdicts]
+    return list(map(_verdict, said))
 
 # %% ../../nbs/api/measure/scoresheets.ipynb #844231f1
 Scores: TypeAlias = Score | Model | Teacher | Mapping[str, Any] | Sequence[Any]
@@ -60,13 +72,15 @@ def _each(score: Scorer, examples: Sequence[Example], texts: Sequence[str]) -> l
 
 
 def _json_columns(name: str, examples: Sequence[Example]) -> dict[str, Column]:
+    read, rows = cache(lambda reference, text: json_marks(Example([], reference), text)), len(examples)
+
     def part(field: str | None, example: Example, text: str) -> float:
-        valid, marks = json_marks(example, text)
+        valid, marks = read(example.answer, text)
         return valid if field is None else marks.get(field, math.nan)
 
-    fields = dict.fromkeys(field for row in examples for field in json_marks(row, "")[1])
-    parts = {"valid JSON": None} | {f"{name}.{field}": field for field in fields} if fields else {}
-    return {title: Column("json", partial(_each, partial(part, field))) for title, field in parts.items()}
+    counts = Counter(field for row in examples for field in json_marks(row, "")[1])
+    parts = {"valid JSON": None} | {f"{name}.{field}": field for field, count in counts.items() if count >= rows / 20}
+    return {title: Column("json", partial(_each, partial(part, field))) for title, field in parts.items() if counts}
 
 
 def score_columns(score: Scores, examples: Sequence[Example]) -> dict[str, Column]:

@@ -57,6 +57,7 @@ def on_policy(
     loss: Callable[..., Any] | None = None,
     teacher_warmup: float | Literal["auto"] = Settings.teacher_warmup,
     answers: str | Path | None = None,
+    keep_reasoning: bool | Literal["auto"] = Settings.keep_reasoning,
     **common: Unpack[Common],
 ) -> Run:
     """Train the student on its own answers, with the teacher grading every token.
@@ -76,9 +77,9 @@ def off_policy(
     *,
     teacher: TeacherLike,
     student: ModelLike,
-    max_answer_tokens: int = Settings.max_answer_tokens,
+    max_answer_tokens: int | Literal["auto"] = Settings.max_answer_tokens,
     teacher_temperature: float = Settings.teacher_temperature,
-    keep_reasoning: bool = Settings.keep_reasoning,
+    keep_reasoning: bool | Literal["auto"] = Settings.keep_reasoning,
     keep: Score = None,
     answers: str | Path | None = None,
     **common: Unpack[Common],
@@ -98,8 +99,8 @@ def finetune(
     *,
     student: ModelLike,
     documents: bool = Settings.documents,
-    max_answer_tokens: int = Settings.max_answer_tokens,
-    keep_reasoning: bool = Settings.keep_reasoning,
+    max_answer_tokens: int | Literal["auto"] = Settings.max_answer_tokens,
+    keep_reasoning: bool | Literal["auto"] = Settings.keep_reasoning,
     **common: Unpack[Common],
 ) -> Run:
     """Supervised training on your own answers or documents.

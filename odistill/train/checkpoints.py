@@ -19,6 +19,7 @@ from ..data import files
 from ..data.run_files import LOGS
 from ..errors import OdistillError
 from .learner import Learner
+from .migration import was_frozen
 from .runs import Run
 
 # %% ../../nbs/api/train/checkpoints.ipynb #36689ecb
@@ -57,6 +58,8 @@ def restore_checkpoint(folder: Path, learner: Learner, run: Run) -> bool:
             if (metadata := opened.metadata()) and metadata["crc32"] != _checksum(tensors):
                 raise ValueError("The checksum differs.")
         record = json.loads(tensors["record"].numpy().tobytes())
+        for name in [name for name in learner.weights if f"weight/{name}" not in tensors and was_frozen(name)]:
+            learner.weights.pop(name).requires_grad_(False)
         for name, weight in learner.weights.items():
             weight.data.copy_(tensors[f"weight/{name}"])
             kinds = ("step", "exp_avg", "exp_avg_sq") if f"step/{name}" in tensors else ()

@@ -19,7 +19,7 @@ from ..engine.fast import memory
 from ..llm.networks import skeleton
 from ..llm.outlines import Outline
 from ..llm.quantized import method_of, stored_bytes
-from .plan import OPENING, WINDOW, Plan, Range
+from .plan import OPENING, OPENINGS, WINDOW, Plan, Range
 
 # %% ../../nbs/api/train/cost.ipynb #27309c91
 def capacity(device: torch.device) -> int:
@@ -102,7 +102,7 @@ def estimate_memory(plan: Plan, answer: float) -> Memory:
     "The peak of one process, when answers are `answer` tokens long."
     writers = [
         plan.student if plan.method.writer == "student" else None,
-        plan.teacher if plan.teacher_answers else None,
+        plan.teacher if plan.teacher_writes else None,
     ]
     device, reading = plan.student.device, _reading(plan, answer)
     writing = max(_writing(plan, answer, writer) for writer in writers)
@@ -128,9 +128,11 @@ def _tokens(plan: Plan, answer: float, warm: float) -> dict[str, float]:
     "By kind, when the mean answer has `answer` tokens and the warm start takes the share `warm` of the steps."
     settings, method, prompt = plan.settings, plan.method, plan.lengths.teacher_prompt
     count = settings.answer_count(plan.rows) * (len(plan.examples) / plan.rows or 1)  # a document may fill several rows
-    held, practice = plan.validations * len(plan.held), count * (1 - warm) * (method.writer == "student")
+    held = plan.validations * len(plan.held)  # answers in all the validations
+    practice = count * (1 - warm) * (method.writer == "student")  # answers after the warm start
     asked = plan.asked if method.writer == "teacher" else min(count * warm / settings.samples_per_prompt, plan.rows)
-    tried, opening = min(8, plan.rows) * (settings.teacher_warmup == "auto"), min(OPENING, answer)
+    tried = min(OPENINGS, plan.rows) * (settings.teacher_warmup == "auto")  # to see whether the student is cold
+    opening = min(OPENING, answer)
     read = (count if tried or settings.estimator == "exact" else practice) + (0 if plan.scorer else held)
     read *= method.teacher_reads
     own = practice * settings.student_share + held * bool(plan.scorer or method.writer == "student")
@@ -147,8 +149,9 @@ def estimate_cost(
     plan: Plan, answer: Range, seconds: float | None, prices: Mapping[str, float], cold: bool | None = None
 ) -> Cost:
     "The cost when the mean answer's length lies within `answer`. A probe tells whether the student is `cold`."
-    warm = plan.settings.teacher_warmup
-    shares = [warm] if warm != "auto" else [0] if cold is False else [bool(cold) / plan.settings.steps, 1]
+    shares = [plan.settings.teacher_warmup]
+    if shares == ["auto"]:  # the shortest and the longest warm start that may come
+        shares = {None: [0, 1], True: [1 / plan.settings.steps, 1], False: [0]}[cold]
     cases = [_tokens(plan, length, share) for length in answer for share in shares]
     tokens: dict[str, Range] = {
         kind: (round(min(it[kind] for it in cases)), round(max(it[kind] for it in cases))) for kind in cases[0]

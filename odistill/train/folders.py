@@ -80,7 +80,7 @@ def unique_answers(folder: Path, others: list[Record]) -> bool:
     except OdistillError:
         return True
     known = {repr((row.get("prompt"), row.get("answer"))) for row in others}
-    return any(repr((row.get("prompt"), row.get("answer"))) not in known for row in rows)
+    return any(repr((row.get("prompt"), row.get("answer"))) not in known for row in rows if "refused" not in row)
 
 
 def set_aside(source: Path, folder: Folder) -> None:

@@ -16,7 +16,6 @@ from typing import Any
 from ..data import files
 from ..data.examples import Example
 from ..data.objects import object_text
-from ..engine.servers import Served
 from ..engine.teachers import FunctionTeacher
 from ..errors import OdistillError
 from ..llm.cards import read_lineage
@@ -24,6 +23,7 @@ from ..llm.notes import note_for
 from ..llm.outlines import Outline
 from ..llm.sources import Source
 from ..settings import SETTINGS
+from ..teachers.server import Served
 from .identity import kept_settings
 from .plan import Plan
 from .runs import Run
@@ -62,8 +62,8 @@ def _teacher_flags(plan: Plan, run: Run) -> dict[str, Any]:
     if isinstance(teacher, FunctionTeacher):
         return {"teacher": _function_word(teacher.function)}
     if isinstance(teacher, Served):
-        flags = {"teacher": teacher.name, "teacher_url": teacher.line.address, "teacher_concurrency": teacher.at_once}
-        more = {"teacher_options": teacher.options, "teacher_prices": dict(teacher.prices)}
+        flags = {"teacher": teacher.name, "teacher_url": teacher.client.address, "teacher_concurrency": teacher.at_once}
+        more = {"teacher_options": teacher.options, "teacher_prices": dict(teacher.client.prices)}
         flags |= {name: value for name, value in more.items() if value}
         if teacher.chat and plan.method.teacher_reads:
             name = teacher.chat.tokenizer.name_or_path or None

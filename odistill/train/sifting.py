@@ -35,7 +35,12 @@ def _mark(plan: Plan, rows: list[Record]) -> str:
 
 def _account(rows: list[Record], verdict: str) -> str:
     dropped, refused = [row for row in rows if row.get("dropped")], sum("refused" in row for row in rows)
-    counts = {"were refused or skipped": refused, "fell short of keep": len(dropped) - refused}
+    empty = sum(not row["answer"].strip() for row in dropped) - refused
+    counts = {
+        "were refused or skipped": refused,
+        "were empty": empty,
+        "fell short of keep": len(dropped) - refused - empty,
+    }
     why = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
     told = f"Kept {len(rows) - len(dropped):,} of {len(rows):,} answers{why and '; ' + why}.{verdict}"
     for row in dropped[:3]:
@@ -48,13 +53,18 @@ def _account(rows: list[Record], verdict: str) -> str:
 def sift(plan: Plan, rows: list[Record]) -> list[Record]:
     "Mark the rows that are not to be trained on, and say so."
     verdict = _mark(plan, rows)
-    for row in rows:
-        row |= {"dropped": True} if "refused" in row else {}
+    unusable = [
+        row for row in rows if not (for_training(plan, row).text if row["truncated"] else row["answer"]).strip()
+    ]
+    for row in unusable:
+        row["dropped"] = True
     training = [row for row in rows if row["index"] < plan.rows]
     told, kept = _account(rows, verdict), sum(not row.get("dropped") for row in training)
     if not kept:
-        raise OdistillError(f"There is nothing to train on. {told}\nMend the teacher's note, or loosen keep.")
-    if kept < len(training) / 2 or any("refused" in row for row in rows):
+        raise OdistillError(
+            f"There is nothing to train on. {told}\nMend the teacher, its note or its length limit, or loosen keep."
+        )
+    if kept < len(training) / 2 or unusable:
         warn(told)
     elif verdict and plan.settings.progress:
         print(told)

@@ -7,6 +7,7 @@ __all__ = ['tracker_kinds', 'Trackers']
 
 # %% ../../nbs/api/train/trackers.ipynb #8615423a
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,14 +58,21 @@ class Trackers:
     @_without_accelerators()
     def open(self, settings: Settings, out: Path, began: str) -> None:
         name = f"{out.name}-{began.replace(':', '-')}"
+        config = {key: value for key, value in self.run.settings.items() if value is not None}
         for kind in tracker_kinds(settings):
-            tracker = kind(name, str(out / "trackers")) if kind.requires_logging_directory else kind(name)
+            if kind.name == "wandb":  # accelerate takes a name for the project, and would use your own open run
+                (out / "trackers").mkdir(exist_ok=True)
+                options = {"name": name, "dir": str(out / "trackers"), "reinit": "create_new", "config": config}
+                tracker = kind(os.environ.get("WANDB_PROJECT", "odistill"), **options)
+            elif kind.name == "mlflow":
+                tracker = kind(name, str(out / "trackers"), nested_run=True)
+            else:
+                tracker = kind(name, str(out / "trackers")) if kind.requires_logging_directory else kind(name)
             tracker.main_process_only = False  # only the first process has hooks; this keeps accelerate's state unset
             tracker.start()
             self.opened.append(tracker)
-            tracker.store_init_configuration(
-                {key: value for key, value in self.run.settings.items() if value is not None}
-            )
+            if kind.name != "wandb":
+                tracker.store_init_configuration(dict(config))
 
     @_without_accelerators()
     def send(self, group: str, values: dict[str, Any], step: int) -> None:

@@ -10,19 +10,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..data import files
 from ..data.examples import Messages
 from ..data.run_files import student_in
 from ..engine.sampling import Reply
-from ..engine.servers import Served
 from ..engine.teachers import Teacher
 from ..errors import OdistillError, warn
 from ..llm.models import Model, load
 from ..llm.notes import Note
 from ..stopping import listening, start_run, uninterrupted, wind_down
-from .answers import answers_on_demand, collect
+from ..teachers.server import Served
+from .answers import Recorder, answers_on_demand, collect
 from .checkpoints import restore_checkpoint
 from .claims import claim
 from .folders import Folder, Saver
@@ -30,7 +32,7 @@ from .hooks import Hook, Record, make_hooks
 from .identity import kept_settings, run_inputs
 from .inputs import earlier_run, out_folder
 from .learner import Learner
-from .loop import loop, make_trainer
+from .loop import Trainer, loop, make_trainer
 from .plan import Plan
 from .processes import Team
 from .rules import heed, require, weight_findings
@@ -57,7 +59,12 @@ def _note_facts(note: Note, turns: Messages) -> dict[str, Any]:
 
 def _facts(model: Model | Teacher) -> dict[str, Any]:
     if isinstance(model, Served):
-        return {"name": model.name, "revision": None, **_note_facts(model.note, model.turns), "url": model.line.address}
+        return {
+            "name": model.name,
+            "revision": None,
+            **_note_facts(model.note, model.turns),
+            "url": model.client.address,
+        }
     if isinstance(model, Teacher):
         return _facts(model.outline.load()) if model.outline else {"name": model.name, "revision": None, "note": None}
     facts = {"name": model.name, "revision": model.origin and model.origin.revision}
@@ -85,8 +92,37 @@ def _announcement(plan: Plan) -> str:
     )
 
 # %% ../../nbs/api/train/training.ipynb #1e658dd6
-def _sifted(plan: Plan, teacher: Teacher, run: Run, team: Team, saver: Saver | None) -> list[Record]:
-    rows = collect(plan, teacher, run, team, saver.answered if saver else None)
+@contextmanager
+def _recording(plan: Plan, team: Team, saver: Saver | None) -> Iterator[Recorder]:
+    "Answers go to the run's folder. With none, those that may have been paid for still go to a file."
+    if saver or plan.teacher or not (plan.teacher_writes and team.leads):
+        yield saver.answered if saver else None
+        return
+    file = files.safe_place("answers")
+    told = f"The teacher's answers are kept in {file}. Give that as answers, and they are not asked for again."
+    try:
+        yield partial(files.append_lines, file)
+    except Exception as error:
+        error.add_note(told) if file.exists() else None
+        raise
+    if file.exists() and plan.settings.progress:
+        print(told.replace(str(Path.home()), "~"))
+
+
+def _restore(plan: Plan, trainer: Trainer, run: Run, out: Path, rescore: bool) -> None:
+    "Go back to the checkpoint. Under another score, all that still stands of validation is the starting student's."
+    if rescore:
+        validate(plan, trainer, run)
+    start = run.validations, run.best_step, trainer.learner.best
+    restore_checkpoint(out, trainer.learner, run)
+    if rescore:
+        run.validations, run.best_step, trainer.learner.best = start
+        for record in run.history:
+            record.pop("validation", None)
+
+
+def _sifted(plan: Plan, teacher: Teacher, run: Run, team: Team, saver: Saver | None, record: Recorder) -> list[Record]:
+    rows = collect(plan, teacher, run, team, record)
     try:
         return team.first(lambda: sift(plan, rows))
     finally:
@@ -165,18 +201,18 @@ def train(plan: Plan) -> Run:
         found = team.first(lambda: stack.enter_context(claim(folder, teacher)) if folder else "new")
         if out and found == "finished":
             return _finished_run(out, plan, learner, folder)
-        if out and found == "resume":
-            restore_checkpoint(out, learner, run)
+        if out and found in ("resume", "rescore"):
+            _restore(plan, trainer, run, out, rescore=found == "rescore")
         saver = Saver(folder, learner, waiting=found == "replace") if folder else None
         hooks = make_hooks(plan, run, learner.student, teacher.grader if teacher else None, saver) if team.leads else []
-        with _ending(hooks):
+        with _recording(plan, team, saver) as record, _ending(hooks):
             if settings.progress and team.leads:
                 print(_announcement(plan))
             if teacher and plan.method.writer == "teacher":
-                replies, learner.kept = lessons_of(plan, _sifted(plan, teacher, run, team, saver))
+                replies, learner.kept = lessons_of(plan, _sifted(plan, teacher, run, team, saver, record))
                 answers |= replies
-            elif teacher and plan.teacher_answers:
-                written = answers_on_demand(plan, teacher, run, team, saver.answered if saver else None)
+            elif teacher and plan.teacher_writes:
+                written = answers_on_demand(plan, teacher, run, team, record)
                 trainer = WarmTrainer(**vars(trainer), plan=plan, answers=written)
             loop(trainer, lambda: validate(plan, trainer, run), hooks)
             run.finished = True

@@ -15,12 +15,13 @@ from ..data.reasoning import join_reasoning
 from ..engine.comparing import compare
 from ..engine.reading import Targets, Transcript
 from ..engine.sampling import Reply
-from ..errors import OdistillError
+from ..errors import OdistillError, warn
+from ..llm.pairs import differing_ends
 from .batches import batch
 from .hooks import Record
 from .loop import Trainer
 from .objectives import imitation, make_objective
-from .plan import OPENING, Plan
+from .plan import OPENING, OPENINGS, Plan
 
 # %% ../../nbs/api/train/warm_start.ipynb #feb02f1b
 def teachers_text(plan: Plan, trainer: Trainer, item: int, reply: Reply) -> Transcript:
@@ -50,13 +51,16 @@ def readiness(trainer: Trainer, transcripts: list[Transcript], targets: Targets 
 # %% ../../nbs/api/train/warm_start.ipynb #3e31436a
 def is_cold(plan: Plan, trainer: Trainer) -> bool:
     "Whether the student needs a warm start."
-    assert trainer.teacher is not None
-    first = batch(1, plan.rows, replace(plan.settings, epochs=None, batch_size=8, samples_per_prompt=1))
+    assert trainer.teacher is not None and plan.reader is not None
+    if differing_ends(plan.reader, plan.student):
+        return True
+    first = batch(1, plan.rows, replace(plan.settings, epochs=None, batch_size=OPENINGS, samples_per_prompt=1))
     items = trainer.learner.team.share(list(dict.fromkeys(slot.item for slot in first)))
     try:
         replies = trainer.teacher.write([plan.items[item] for item in items], min(OPENING, plan.settings.max_tokens))
     except OdistillError as error:
-        raise OdistillError(f"{error} For a run in which the teacher never writes, set teacher_warmup=0.") from None
+        warn(f"The teacher did not write, so there is no warm start. {error}")  # some servers only grade
+        return False
     whole = [Reply(join_reasoning(*each.split()), each.truncated) for each in replies]
     transcripts = [teachers_text(plan, trainer, *each) for each in zip(items, whole, strict=True)]
     return readiness(trainer, transcripts, trainer.read(transcripts))["out_of_reach"] > 1 / 2

@@ -9,8 +9,10 @@ __all__ = ['evaluation_text', 'evaluation_html', 'evaluation_page']
 import math
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
+from ..data.text import as_label
 from ..data.usage import usage_text
 from ..errors import printable
 from ..measure.evaluation import Evaluation, interval
@@ -22,10 +24,11 @@ from .tables import Cell, html_table, row_heading, text_table
 _MEANINGS = {
     "exact": "The score is “exact”: the share of answers that are the reference and nothing else.",
     "contains": "The score is “contains”: the share of answers that contain the reference.",
+    "label": "The score is “label”: the share of answers that state the right label, and no other.",
     "number": "The score is “number”: whether an answer's final number is the reference's.",
-    "f1": "The score is “f1”: the words shared with the reference, from 0 to 1.",
-    "json": "The score is “json”: the share of the reference's fields that an answer has right, or 0 if it is not a "
-    "JSON object. With no reference, it is validity alone.",
+    "f1": "The score is “f1”: the words shared with the reference, from 0 to 1. It cannot tell right from wrong.",
+    "json": "The score is “json”: the share of the reference's fields that an answer has right, or 0 if it is not "
+    "valid JSON. With no reference, it is validity alone.",
     "judge": "The score is the share of answers that the judge passed.",
     "divergence": "With no reference answers, this is the divergence from “{}” in nats a token; lower is closer. "
     "It measures imitation, not quality.",
@@ -37,7 +40,7 @@ def _notes(result: Evaluation) -> list[str]:
     how = f"sampled at temperature {result.temperature:g}" if result.temperature else "greedy"
     meaning = _MEANINGS.get(result.kind or result.metric, "The score is the mean of your function.").format(against)
     notes = [f"{count:,} prompt{'s' * (count > 1)}, {how}. {meaning}"]
-    if start and sum(result.lead(start)) >= 0:
+    if start and result.lead(start) and sum(result.lead(start)) >= 0:
         notes.append(f"“{against}” is not ahead of “{start}” on these prompts, so there is no gap to close.")
     elif start and result.gap_closed and interval(result.lead(start))[1] >= 0:
         notes.append(f"The lead of “{against}” over “{start}” could be chance, so the gap closed is unreliable.")
@@ -58,13 +61,33 @@ def _drift_notes(general: Evaluation) -> list[str]:
     ]
 
 
+def _doubts(result: Evaluation) -> Iterator[str]:
+    "What the main score could not tell."
+    for name, values in result.per_prompt.items():
+        if result.kind == "judge" and (count := sum(map(math.isnan, values))):
+            yield f"The judge gave no clear verdict on {count:,} answers of “{name}”, which are left out."
+        rows = zip(result.examples, result.answers[name], values, strict=True) if result.kind == "label" else ()
+        mentions = (
+            f" {as_label(row.answer or '')} " in f" {as_label(text)} " for row, text, value in rows if not value
+        )
+        if count := sum(mentions):
+            yield (
+                f"{count:,} answers of “{name}” count as wrong though they mention the right label, since they do not "
+                "state it alone. Read some: if they are right, ask for the bare label, or give a judge as score."
+            )
+
+
 def _alerts(result: Evaluation) -> list[str]:
     missing = [never_given(f"“{name}”", counts) for name, counts in result.classes.items()]
-    return [*filter(None, missing)] + (_drift_notes(result.drift) if result.drift else [])
+    return [*filter(None, missing), *_doubts(result)] + (_drift_notes(result.drift) if result.drift else [])
 
 # %% ../../nbs/api/views/evaluation.ipynb #3f8129e2
 def _cells(values: dict[str, float], style: str) -> dict[str, str]:
     return {name: format(value, style) for name, value in values.items() if math.isfinite(value)}
+
+
+def _binary(*sheets: dict[str, list[float]]) -> bool:
+    return all(v in (0, 1) or math.isnan(v) for sheet in sheets for row in sheet.values() for v in row)
 
 
 def _intervals(result: Evaluation) -> dict[str, tuple[float, float]]:
@@ -73,7 +96,7 @@ def _intervals(result: Evaluation) -> dict[str, tuple[float, float]]:
 
 def _columns(result: Evaluation) -> tuple[dict[str, dict[str, str]], ...]:
     "The columns on quality and those on manner, each as its heading and a cell for every model that has one."
-    style = ".0%" if all(set(values) <= {0, 1} for values in result.per_prompt.values()) else ".3f"
+    style = ".0%" if _binary(result.per_prompt) else ".3f"
     style = ".3f" if result.metric == "divergence" else style
     intervals = _intervals(result)
     quality = {
@@ -95,7 +118,7 @@ def _columns(result: Evaluation) -> tuple[dict[str, dict[str, str]], ...]:
 
 def _disagreements_first(result: Evaluation) -> list[int]:
     rows = [[value for value in row if not math.isnan(value)] for row in zip(*result.per_prompt.values(), strict=True)]
-    return sorted(range(len(rows)), key=lambda index: min(rows[index]) - max(rows[index]))
+    return sorted(range(len(rows)), key=lambda index: min(rows[index], default=0) - max(rows[index], default=0))
 
 # %% ../../nbs/api/views/evaluation.ipynb #2250935e
 _MOST_GROUPS = 30
@@ -109,16 +132,13 @@ def _details(result: Evaluation) -> list[list[list[str]]]:
             *([label, *(row.get(n, "") for n in result.answers)] for label, row in cells.items()),
         ]
 
-    def binary(*sheets: dict[str, list[float]]) -> bool:
-        return all(v in (0, 1) or math.isnan(v) for sheet in sheets for row in sheet.values() for v in row)
-
     tables, sizes = [], Counter(result.labels)
     if others := {title: row for title, row in result.all_scores.items() if title != result.metric}:
-        tables.append(table("other scores", others, binary(*result.others.values())))
+        tables.append(table("other scores", others, _binary(*result.others.values())))
     if groups := list(result.groups.items())[:_MOST_GROUPS]:
         title = f"{result.metric} by {result.by}" + f" (the {len(groups)} commonest)" * (len(groups) < len(sizes))
         rows = {f"{label} ({sizes[label]:,})": row for label, row in groups}
-        tables.append(table(title, rows, result.metric != "divergence" and binary(result.per_prompt)))
+        tables.append(table(title, rows, result.metric != "divergence" and _binary(result.per_prompt)))
     if result.classes:
         tables.append(class_table(result.classes))
     if general := result.drift:
@@ -182,7 +202,7 @@ def _side_by_side(result: Evaluation, index: int, binary: bool) -> str:
     for name, answers in result.answers.items():
         value = result.per_prompt[name][index]
         mark = "" if math.isnan(value) else f"{value:.3g}"
-        if binary:
+        if binary and mark:
             mark = '<span class="od-green">✓ right</span>' if value else '<span class="od-student">✗ wrong</span>'
         cards += (
             f'<div class="od-panel"><div class="od-note"><span>{escape(name)}</span>{mark}</div>'
@@ -198,7 +218,7 @@ def _side_by_side(result: Evaluation, index: int, binary: bool) -> str:
 def evaluation_html(result: Evaluation, limit: int | None = 24) -> str:
     "The view, with the answers to at most `limit` prompts."
     quality, manner = _columns(result)
-    binary = quality[result.metric][result.against].endswith("%")
+    binary = result.metric != "divergence" and _binary(result.per_prompt)
     cases = [_side_by_side(result, index, binary) for index in _disagreements_first(result)[:limit]]
     body = '<div class="od-title">Evaluation</div>' + "".join(
         f'<p class="od-note">{escape(x)}</p>' for x in _notes(result)

@@ -14,7 +14,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ..errors import OdistillError
+from ..data.files import write_text
 
 # %% ../../nbs/api/views/frame.ipynb #d61c6c0b
 def escape(text: object) -> str:
@@ -83,10 +83,5 @@ def save_page(fragment: str, title: str, path: str | Path | None = None) -> str:
     "The document that shows `fragment`, also written to `path` if there is one."
     document = page(fragment, title)
     if path is not None:
-        try:
-            file = Path(path).expanduser()
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(document, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise OdistillError(f"Cannot write {path}: {error.strerror}. Give the path of a writable file.") from error
+        write_text(Path(path).expanduser(), document)
     return document
