@@ -118,7 +118,7 @@ class Learning(TypedDict, total=False):
     learning_rate: Annotated[float | Auto, Setting("auto", (*_POSITIVE, "auto"),
         "The first step's rate, which falls in a straight line to 0.", ("auto", 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3))]
     lora_rank: Annotated[int | Auto | None, Setting("auto", (*_COUNT, "auto", None),
-        "The rank of a LoRA adapter; `None` trains all weights. It sits on all linear layers, with alpha twice the "
+        "The rank of a LoRA adapter; `None` trains all weights. It sits on the linear layers, with alpha twice the "
         "rank. A student with an adapter of this rank continues a copy of it; any other rank merges it into a "
         "private copy first.", ("auto", 4, 8, 16, 32, 64, None))]
     seed: Annotated[int, Setting(0, (lambda v: _is(Integral, v) and 0 <= v < 2**63, "a whole number, 0 or more"),

@@ -24,7 +24,7 @@ def shout(body):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.respond(lambda: (200, {"data": []}))
+        self.respond(lambda: (200, {"data": [{"id": name} for name in self.server.models]}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -32,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         self.respond(lambda: self.server.answer(body))
 
     def respond(self, make):
+        self.server.headers.append(str(self.headers))
         given = self.headers["Authorization"].removeprefix("Bearer ")
         status, body = make() if self.server.key in (None, given) else (401, {"error": f"Bad key {given}"})
         content = body.encode() if isinstance(body, str) else json.dumps(body).encode()
@@ -55,6 +56,7 @@ class Mock(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.key, self.requests, self.url = shout, None, [], f"http://127.0.0.1:{self.server_port}/v1"
+        self.models, self.headers = [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     @property

@@ -1,11 +1,13 @@
 """`check` and `require`: every common mistake is caught, and a good run is left in peace."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import FAMILIES, TEMPLATE, byte_tokenizer, random_model
+from helpers import FAMILIES, TEMPLATE, byte_tokenizer, random_model, stop_after
+from small_runs import contents
 from transformers import AutoConfig
 
 import odistill as od
@@ -96,8 +98,9 @@ def test_the_teachers_text_settles_the_stop_tokens(models):
 
 def test_a_thinking_teacher(models):
     thinker, student = with_tokenizer(template=THINKING), models["student"]
-    assert says(od.check(teacher=thinker, student=student).warnings, "think", "enable_thinking")
-    assert says(od.check(teacher=with_tokenizer(template=TEMPLATE + "<think>"), student=student).warnings, "think")
+    assert says(od.check(teacher=thinker, student=student).problems, "think", "enable_thinking")
+    assert says(od.check(teacher=with_tokenizer(template=TEMPLATE + "<think>"), student=student).problems, "think")
+    assert od.check(teacher=thinker, student=student, keep_reasoning=True).ok
     assert not od.check(teacher=od.load(thinker, chat_options={"enable_thinking": False}), student=student).warnings
 
 
@@ -137,10 +140,10 @@ def test_turns_that_the_template_refuses(models):
 
 
 def test_overlap_with_validation(models):
-    assert says(od.check(PROMPTS, **models, validation=["New", "question  12?"]).warnings, "1 of 2", "number 2")
-    assert not says(od.check(PROMPTS * 2, **models, validation=0.2).warnings, "validation prompts")
-    with pytest.warns(OdistillWarning, match="also trained on"):
-        require(PROMPTS, **models, validation=PROMPTS[:1])
+    report = od.check(PROMPTS, **models, validation=["New", "question  12?"])
+    assert says(report.warnings, "leaves out 1") and [row.prompt for row in report.plan.held] == ["New"]
+    assert not says(od.check(PROMPTS * 2, **models, validation=0.2).warnings, "leaves out")
+    assert says(od.check(PROMPTS, **models, validation=PROMPTS[:1]).problems, "also trained on")
 
 
 def test_finetune_needs_answers_and_tells_of_cut_ones(models):
@@ -333,3 +336,25 @@ def test_a_real_base_student_under_a_chat_teacher():
     report = od.check("sample:payments", **names)
     assert report.ok and says(report.notes, "<|endoftext|>", "<|im_end|>", "warm start")
     assert report.licences == dict.fromkeys(names.values(), "apache-2.0")
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"resume": True}, {"overwrite": True}, {"seed": 1}, {"student": 2}, {"teacher": 2}, {"out": "a/run.json/b"}]
+    + [{"out": "b", "answers": "a"}, {"out": "b", "answers": "a", "teacher": 2}],
+    ids=str,
+)
+def test_check_refuses_the_folders_that_the_call_refuses(change, stopped, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def arguments(teacher=1, student=0, **more):
+        models = {"teacher": random_model(seed=teacher), "student": random_model(seed=student)}
+        return models | {"steps": 2, "batch_size": 1, "max_answer_tokens": 2, "out": "a", "progress": False} | more
+
+    od.off_policy(["a"], **arguments(callback=stop_after(stopped)))
+    before = contents(tmp_path)
+    report = od.check(["a"], method="off_policy", **arguments(**change))
+    assert contents(tmp_path) == before
+    with nullcontext() if report.ok else pytest.raises(od.OdistillError):
+        od.off_policy(["a"], **arguments(**change))

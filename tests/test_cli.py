@@ -186,7 +186,7 @@ def test_the_note_flags_give_the_teacher_of_with_note(odistill, tmp_path):
         (f"grade hello {TINY} --beta high", 1, "high"),
         (f"grade hello {TINY} --seed 0.5", 1, "seed"),
         ("evaluate tiny", 1, "no model"),
-        ("evaluate tiny --student tiny --max-tokens none", 1, "None"),
+        ("evaluate tiny --student tiny --max-tokens few", 1, "few"),
         ("evaluate tiny --teacher tiny --models teacher=tiny", 1, "Two models"),
         ("evaluate tiny --student tiny --teacher-note hello", 1, "Give --teacher"),
         ("export ./missing merged", 1, "./missing"),

@@ -94,7 +94,7 @@ def test_a_run_is_repeated_to_the_same_weights_after_its_folder_has_moved(method
     given = {
         "on_policy": {"teacher": noted, "beta": 0.3, "validation": 0.3, "score": "f1", "watch": ["w"], "lora_rank": 2},
         "off_policy": {"teacher": models["teacher"].with_note("Note"), "epochs": 1.5, "steps": None, "seed": 4},
-        "finetune": {"validation": PAIRS[:2], "keep_reasoning": False},
+        "finetune": {"validation": [{"prompt": "new", "answer": "NEW"}], "keep_reasoning": False},
         "reinforce": {"score": "f1"},
         "documents": {"prompts": ["one\n\ntwo", "three"], "documents": True},
     }[method]
@@ -110,7 +110,8 @@ def test_functions_from_files_are_recorded_and_others_are_asked_for(models, odis
     Path("p.csv").write_text("text,context,n\na,x,1\nb,y,2\n")
     quick = f"--student '{models['student'].name}' --steps 2 --batch-size 8 --max-practice-tokens 3"
     odistill(f"reinforce p.csv --prompt-column text {quick} --score f.py:size --out first")
-    odistill("reinforce --config first --out again")
+    assert f"type them: --score {Path('f.py').absolute()}:size" in odistill("reinforce --config first", 1).err
+    odistill("reinforce --config first --score f.py:size --out again")
     assert record(od.load_run("again")) == record(od.load_run("first"))
     train("reinforce", student=models["student"], out="notebook")
     assert "Give it again with --score" in odistill("reinforce --config notebook", 1).err
@@ -137,3 +138,19 @@ def test_folders_are_compared(odistill):
     assert repr(od.compare_runs(["a", "b"])) == repr(od.compare_runs({"a": "a", "b": runs["b"]}))
     assert "b: steps 2" in odistill("compare a b --against tokens --html c.html").out and Path("c.html").is_file()
     assert "no run.json" in odistill("compare a nowhere", 1).err
+
+
+@pytest.mark.parametrize("source", ["run", "run/repeat/config.json"])
+@pytest.mark.parametrize(
+    "name, value",
+    [(name, "theirs.py:f") for name in ("teacher", "student", "score", "keep")]
+    + [(name, "http://127.0.0.1:9/v1") for name in ("teacher", "student", "teacher_url")]
+    + [("key_env", "127.0.0.1=HOME"), ("out", "mine"), ("report_to", "tensorboard")],
+)
+def test_a_runs_folder_runs_nothing_and_sends_nothing_unless_you_type_it(name, value, source):
+    Path("run/repeat").mkdir(parents=True)
+    Path("run/repeat/config.json").write_text(json.dumps({"prompts": "p", "teacher": "t", "student": "s", name: value}))
+    flag = "--" + name.replace("_", "-")
+    with pytest.raises(OdistillError, match=f"type them: {flag} {value}"):
+        parse(["off-policy", "--config", source])
+    assert value in parse(["off-policy", "--config", source, flag, value])[1][name]

@@ -131,8 +131,10 @@ def test_the_next_call_clears_what_a_kill_left(tmp_path):
     saved = random_model().save(tmp_path / "model")
     (tmp_path / "run/mine.partial").touch()
     before = contents(tmp_path)
-    drafts = "student.partial/a student.old.partial/a report.html.partial checkpoint/.tmpAb3xYz run.lock".split()
-    for file in [*(tmp_path / "run" / name for name in drafts), saved / "tmpab_3xyz9.partial/a"]:
+    drafts = (
+        ".0123abcd.partial/new student/.0123abcd.partial/new checkpoint/.0123abcd.partial/.tmpAb3xYz run.lock".split()
+    )
+    for file in [*(tmp_path / "run" / name for name in drafts), saved / ".0123abcd.partial/new"]:
         file.parent.mkdir(exist_ok=True)
         file.touch()
     train(out=tmp_path / "run")

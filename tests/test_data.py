@@ -13,9 +13,9 @@ import pytest
 
 from odistill.data.examples import Example, read_documents, read_prompts
 from odistill.data.formats import MAX_CHARACTERS, MAX_NESTING
-from odistill.errors import OdistillError, OdistillWarning
+from odistill.errors import OdistillError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(is not Unicode|in no prompt)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*in no prompt")
 FILES = Path(__file__).parent / "fixtures" / "prompt_files"
 PAIRS = [
     ("What's the difference between EBITDA and EBIT?", "EBIT deducts depreciation, and EBITDA adds it back."),
@@ -60,7 +60,9 @@ def workbook(sheets, formats=None):
     "spreadsheet_cp1252.csv".split(),
 )
 def test_every_file_gives_the_same_examples(name):
-    assert read_prompts(FILES / name) == [Example([turn("user", prompt)], answer) for prompt, answer in PAIRS]
+    assert read_prompts(FILES / name, encoding="cp1252" if "cp1252" in name else None) == [
+        Example([turn("user", prompt)], answer) for prompt, answer in PAIRS
+    ]
 
 
 def test_a_broken_line_is_named():
@@ -124,9 +126,31 @@ def test_files_as_people_save_them(write, name, content, expected):
     assert pairs(write(name, content)) == expected
 
 
-def test_a_title_that_could_be_the_header_is_reported(write):
-    with pytest.warns(OdistillWarning, match="line 2 was taken for the header"):
-        assert pairs(write("a.csv", "Questions,\nQuestion,Notes\nWhy?,hard\n")) == [("Why?", None)]
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Questions,\nQuestion,Notes\nWhy?,hard\n",
+        "Search\nWhy?\nHow?\nProblems\nWho?\n",
+        "Ticket,Kind,Needs\nWhy?,bug,fix\nHow?,question,answer\nWho?,a,b\n",
+    ],
+)
+def test_a_row_that_could_be_the_header_or_data_is_refused(write, text):
+    with pytest.raises(OdistillError, match="could be the header"):
+        pairs(write("a.csv", text))
+
+
+def test_a_table_with_no_header_is_told_so(write):
+    with pytest.raises(OdistillError, match="none of the first 20 rows is a header"):
+        pairs(write("a.tsv", "One, two?\t1\nThree, four, five, six?\t2\n"))
+
+
+def test_nulls_that_arrow_may_have_added_are_never_taught(tmp_path):
+    rows = [{"prompt": "a", "answer": {"item": {"name": "bell"}}}, {"prompt": "b", "answer": {"item": {"count": 2}}}]
+    pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", datasets.Dataset.from_pandas(pd.DataFrame(rows))):
+        with pytest.raises(OdistillError, match="gained its nulls"):
+            pairs(source)
+    assert pairs([{"prompt": "a", "answer": {"item": None}}]) == [("a", '{"item": null}')]
 
 
 def test_a_workbook_gives_what_its_author_saw(write):
@@ -262,7 +286,9 @@ def test_random_text_survives_every_way_of_saving_it(write):
         records = [dict(zip(header, row, strict=True)) for row in rows]
         lines = ending.join(json.dumps(record, ensure_ascii=False, indent=rng.choice([None, 2])) for record in records)
         for name, text in [("a.csv", table.getvalue()), ("a.jsonl", lines)]:
-            assert pairs(write(name, text.encode(encoding))) == rows, (encoding, text)
+            assert (
+                pairs(write(name, text.encode(encoding)), encoding=encoding if encoding == "cp1252" else None) == rows
+            ), (encoding, text)
 
 
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(write):

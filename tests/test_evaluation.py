@@ -38,7 +38,7 @@ def test_intervals_hold_the_truth_nineteen_times_in_twenty(draw, mean):
 def test_comparison_is_paired_and_follows_the_names():
     models = {"after": right_on(range(5, 19)), "before": right_on(range(8)), "Teacher": right_on(range(16))}
     result = evaluate(ROWS, models=models)
-    assert result.metric == "contains" and result.against == "Teacher"
+    assert result.metric == "label" and result.against == "Teacher"
     assert result.scores == {"after": 0.7, "before": 0.4, "Teacher": 0.8}
     assert result.versus == {"after": (3, 12, 5), "before": (0, 12, 8)}
     assert result.gap_closed == {"after": pytest.approx(0.75)}

@@ -4,6 +4,7 @@ import sys
 from types import ModuleType
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import random_model
 
@@ -58,8 +59,18 @@ def test_a_variable_is_used_only_while_it_holds_what_was_checked(cell):
     form = space["form"]
     assert form.call.startswith("run = od.on_policy(\n    train,\n    teacher=big,\n    student=small,\n")
     expected = outcome(cell(form.call)["run"])
-    cell("train[0] = 'Another'\nbig = small\nod = None")
+    cell("big = small\nod = None")
     assert outcome(cell(form.call)["run"]) == expected
+
+
+def test_the_report_follows_a_file_a_list_or_a_table_that_changes(tmp_path):
+    (file := tmp_path / "a.txt").write_text("One")
+    rows, table = [{"prompt": "One"}], pd.DataFrame({"prompt": ["One"]})
+    forms = [od.settings_form(each, teacher=random_model(), student=random_model()) for each in (file, rows, table)]
+    assert all(form.report.ok for form in forms)
+    file.write_text(long := "x" * 600)
+    rows[0]["prompt"] = table.loc[0, "prompt"] = long
+    assert all("no room" in form.report.problems[0] and "no room" in form.view.value for form in forms)
 
 
 def test_a_call_with_nothing_behind_it_says_so(cell):

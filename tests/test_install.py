@@ -27,7 +27,7 @@ def declared(section, key):
 
 
 def test_every_requirement_has_a_pin_within_its_range():
-    pins = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(encoding="utf-8"), re.MULTILINE))
+    pins = dict(re.findall(r"^(\S+)==([^\s;]+)", (ROOT / "constraints.txt").read_text(encoding="utf-8"), re.MULTILINE))
     for requirement in declared("odistill", "requirements") + declared("extras", "dev"):
         assert requirement.name in pins, f"Add {requirement.name} to constraints.txt."
         assert pins[requirement.name] in requirement.specifier

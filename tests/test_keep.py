@@ -1,5 +1,8 @@
 """`keep`, `loss` and `report_to`: what a run trains on, what it minimizes, and whom it tells."""
 
+import sys
+from unittest.mock import MagicMock
+
 import pytest
 from small_runs import PAIRS, record, train
 
@@ -28,8 +31,8 @@ def test_a_long_dropped_answer_is_shown_as_shortened():
         train("off_policy", teacher=lambda turns: "n" * 61, keep=lambda example, text: example.prompt == "a")
 
 
-def test_keep_json_wants_an_object_and_nothing_else():
-    texts = {"a": '{"x": 1}', "bb": '```json\n{"x": 1}\n```', "ccc": "[1]", "dddd": '{"x": NaN}', "e": " {}\n"}
+def test_keep_json_wants_json_and_nothing_else():
+    texts = {"a": '{"x": 1}', "bb": '```json\n{"x": 1}\n```', "ccc": "1", "dddd": '{"x": NaN}', "e": " {}\n"}
     with pytest.warns(OdistillWarning, match="Kept 2 of 5"):
         run = train("off_policy", list(texts), teacher=lambda turns: texts[turns[-1]["content"]], keep="json")
     assert [row["prompt"] for row in run.teacher_answers if not row.get("dropped")] == ["a", "e"]
@@ -80,3 +83,35 @@ def test_an_unknown_tracker_is_refused_before_the_run(tmp_path):
     with pytest.raises(OdistillError, match="no tracker 'tensorbord'"):
         train(out=tmp_path / "run", report_to="tensorbord")
     assert not (tmp_path / "run").exists()
+
+
+def test_empty_answers_are_left_out():
+    with pytest.warns(OdistillWarning, match="Kept 4 of 5 answers; 1 were empty"):
+        run = train("off_policy", teacher=lambda turns: " \n" if turns[-1]["content"] == "bb" else "xy")
+    assert {row["mean_length"] for row in run.history} == {3}
+
+
+def test_finetune_takes_only_the_whole_kept_answers_of_a_run(tmp_path):
+    said = {"a": "bad", "bb": {"text": "cu", "cut": True}, "ccc": {"skip": True}, "dddd": "a long one", "e": "ok"}
+    with pytest.warns(OdistillWarning):
+        train(
+            "off_policy",
+            teacher=lambda turns: said[turns[-1]["content"]],
+            keep=lambda row, text: text != "bad",
+            out=tmp_path,
+        )
+        assert [row.answer for row in od.read_prompts(tmp_path / "answers.jsonl")] == ["a long one", "ok"]
+
+
+def test_wandb_gets_a_run_of_its_own_and_yours_stays_open(tmp_path, monkeypatch):
+    from accelerate import tracking
+
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    monkeypatch.setattr(tracking, "get_available_trackers", lambda: ["wandb"])
+    train(out=tmp_path, report_to="wandb")
+    assert wandb.init.call_args.kwargs.items() >= {
+        ("project", "odistill"),
+        ("reinit", "create_new"),
+        ("dir", str(tmp_path / "trackers")),
+    }
+    assert wandb.init.return_value.log.call_count == 4 and not wandb.finish.called and not wandb.config.update.called

@@ -71,7 +71,7 @@ def assert_same(model, url, tolerance):
 @pytest.mark.parametrize("case", ["llama 3", "sentencepiece", "sentencepiece with a start", "tied", "qwen2", "qwen3"])
 def test_each_family_has_the_same_ids_and_probabilities(case, tmp_path):
     model = made_up(case)
-    with llama_server(model.save(tmp_path, gguf="f16") / "model.gguf") as url:
+    with llama_server(model.save(tmp_path, gguf="f16", normalized=True) / "model.gguf") as url:
         assert_same(model, url, 0.02)
         for stop in model.chat.stop_ids:
             reply = post(

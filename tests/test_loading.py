@@ -206,19 +206,45 @@ def test_an_offloaded_model_teaches_and_is_refused_as_a_student(tmp_path):
     assert first.history[0]["loss"] == pytest.approx(second.history[0]["loss"], rel=1e-4)
 
 
-def test_an_end_token_that_lora_cannot_reach_is_reported(tmp_path):
-    student = random_model()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_lora_teaches_an_end_token_that_was_never_trained(tied, dtype, tmp_path):
+    student = random_model(tie_word_embeddings=tied)
+    student.network.lm_head.weight.data[2] = student.network.lm_head.weight.data[1]
+    student = od.load(student.save(tmp_path / "base"), dtype=dtype)
+    before = fingerprint(student.network)
+    run = od.finetune(ROWS, student=student, lora_rank=4, **QUICK | {"steps": 80})
+    run.student.network.active_peft_config.base_model_name_or_path = str(tmp_path / "base")
+    run.student.network.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    for model in (run.student, od.load(run.student.save(tmp_path / "model")), od.load(tmp_path / "adapter")):
+        assert model.ask(ROWS, max_tokens=9) == ["13", "4"] and logits(model)[0, 0, 1] != logits(model)[0, 0, 2]
+    assert fingerprint(student.network) == before
 
-    def warned(student, **settings):
-        return any(
-            "never trained" in w for w in od.check(ROWS, student=student, method="finetune", **settings).warnings
-        )
 
-    assert not warned(student, lora_rank=4)
-    student.network.lm_head.weight.data[2] = student.network.lm_head.weight.data[1] + 1e-4
-    assert warned(student, lora_rank=4) and not warned(student, lora_rank=None)
-    with pytest.warns(od.OdistillWarning, match=r"<\|end\|>, a token that it was never trained on.*lora_rank=None"):
-        od.finetune(ROWS, student=student.save(tmp_path), lora_rank=4, **QUICK)
+def test_your_own_adapter_that_cannot_teach_the_end_token_is_refused():
+    student = adapted(random_model())
+    student.network.get_output_embeddings().weight.data[2] = student.network.get_output_embeddings().weight.data[1]
+    with pytest.raises(od.OdistillError, match="never trained on.*another lora_rank"):
+        od.finetune(ROWS, student=student, **QUICK)
+
+
+@pytest.mark.parametrize("option", [{"bias": "all"}, {"bias": "lora_only"}, {"trainable_token_indices": [22]}], ids=str)
+def test_every_part_of_your_own_adapter_trains_and_yours_stays_as_it_was(option, tmp_path):
+    base = random_model(attention_bias=True)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", **option)
+    student = od.load(peft.get_peft_model(base.network, config), base.tokenizer)
+    start = {name: weight.clone() for name, weight in student.network.named_parameters() if weight.requires_grad}
+    run = od.finetune([{"prompt": base.tokenizer.decode([22]), "answer": "b"}], student=student, out=tmp_path, **QUICK)
+    after, yours = dict(run.student.network.named_parameters()), dict(student.network.named_parameters())
+    assert all(torch.equal(yours[name], weight) for name, weight in start.items())
+    assert {name for name, weight in after.items() if not torch.equal(weight, yours[name])} == start.keys()
+    assert_close(logits(od.load(tmp_path)), logits(run.student), atol=1e-4, rtol=0)
+
+
+def test_lora_leaves_the_router_of_llama_4_alone():
+    student = random_model("llama4_text", intermediate_size_mlp=32, head_dim=8, num_local_experts=2)
+    run = od.finetune(ROWS, student=student, lora_rank=4, **QUICK)
+    assert run.history[-1]["loss"] < run.history[0]["loss"]
 
 
 def test_mistral_keeps_its_chat_template_beside_mistral_common(tmp_path):

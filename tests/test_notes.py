@@ -30,11 +30,11 @@ def teacher(*note, **examples):
     return random_model(seed=1).with_note(*note, **examples)
 
 
-def test_fields_are_the_columns_that_nothing_else_reads():
+def test_fields_are_the_other_columns():
     row = {"Question": "q", "context": "c", "system": "s", "answer": "a", "topic": "t", "n": 3}
-    assert od.read_prompts([row])[0].fields == {"topic": "t", "n": 3}
+    assert od.read_prompts([row])[0].fields == {"context": "c", "topic": "t", "n": 3}
     assert od.read_prompts([row], prompt_column="Question")[0].fields == {"context": "c", "topic": "t", "n": 3}
-    assert od.read_prompts(od.read_prompts([row]))[0].fields == {"topic": "t", "n": 3}
+    assert od.read_prompts(od.read_prompts([row]))[0].fields == {"context": "c", "topic": "t", "n": 3}
     assert od.read_prompts(["q"])[0].fields == {}
     table = pd.DataFrame({"prompt": ["a", "b"], "hint": ["h", None]})
     assert [example.fields for example in od.read_prompts(table)] == [{"hint": "h"}, {"hint": None}]
@@ -109,9 +109,29 @@ def test_a_bad_note_is_refused_with_its_cause(call, words):
         call()
 
 
-def test_a_files_name_as_the_note_warns():
-    with pytest.warns(od.OdistillWarning, match="looks like a file's name"):
-        assert teacher("policy.md").note == "policy.md"
+def test_a_file_is_a_note_only_as_a_path(tmp_path):
+    (tmp_path / "policy.md").write_text("Be brief.")
+    assert teacher(tmp_path / "policy.md").note == "Be brief."
+    with pytest.raises(od.OdistillError, match=r"looks like a file's name.*Path\('policy.md'\)"):
+        teacher("policy.md")
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize("column", ["context", "input", "passage"])
+@pytest.mark.parametrize("note", ["row.fields[name]", "row.fields.get(name)", "str(list(row.fields.values()))"])
+def test_a_column_that_the_note_reads_never_reaches_the_student(note, column, read_first):
+    rows = [{"question": "Open?", column: "Shut.", "choices": ["yes", "no"], "answer": "B"}]
+    rows, noted = od.read_prompts(rows) if read_first else rows, teacher(eval(f"lambda row, name={column!r}: {note}"))
+    asked = [
+        od.check(rows, teacher=noted, student=random_model()).plan.examples[0],
+        od.evaluate(rows, models={"teacher": noted, "before": random_model()}, max_tokens=1).examples[0],
+        od.grade(od.read_prompts(rows)[0], "B", teacher=noted, student=random_model()),
+    ]
+    assert {each.prompt for each in asked} == {"Open?\n\nA. yes\nB. no"} and "Shut." in noted.chat.render(asked[0])
+    assert (
+        "Shut."
+        in od.check(rows, teacher=teacher(lambda row: row.answer), student=random_model()).plan.examples[0].prompt
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -119,7 +139,7 @@ def test_a_files_name_as_the_note_warns():
 def test_a_note_file_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
     text = "Répondez brièvement à chaque question.\n\nNever promise a refund of more than €50."
     (tmp_path / "note.md").write_text(text + "\n", encoding=encoding, newline=end)
-    assert read_note(str(tmp_path / "note.md")) == text
+    assert read_note(str(tmp_path / "note.md"), "cp1252") == text
 
 
 def test_a_run_resumes_with_the_same_notes_and_is_not_returned_for_others(tmp_path):

@@ -1,6 +1,8 @@
 """A teacher's answers cost money, and an old run is worth more than a new one that never started."""
 
 import json
+import re
+import shutil
 
 import pytest
 from helpers import random_model, stop_after
@@ -143,16 +145,44 @@ def test_a_replacement_that_is_stopped_keeps_both_the_old_run_and_its_own_answer
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-def test_a_mended_teacher_keeps_the_answers_so_far_but_they_never_pass_for_its_own(replacing, tmp_path):
+def test_another_teachers_answers_are_kept_only_if_you_vouch_for_them(replacing, tmp_path):
     if replacing:
-        off(tmp_path, service()[0])
+        off(tmp_path / "run", service()[0])
     with pytest.raises(ConnectionError):
-        off(tmp_path, service("y", fails_after=3)[0])
+        off(tmp_path / "run", service("y", fails_after=3)[0])
     mended, asked = service("z")
-    with pytest.warns(od.OdistillWarning, match="the teacher function"):
-        resumed = off(tmp_path, mended, overwrite=False, resume=True)
-    assert [row["answer"][0] for row in resumed.teacher_answers] == list("yyyzz") and len(asked) == 2
-    assert {row["answer"][0] for row in off(tmp_path, mended).teacher_answers} == {"z"} and len(asked) == 5
+    with pytest.raises(od.OdistillError, match="the teacher function.*copy answers.jsonl"):
+        off(tmp_path / "run", mended, overwrite=False, resume=True)
+    copy = shutil.copy(tmp_path / "run" / ("replacement.waiting" * replacing) / "answers.jsonl", tmp_path)
+    assert [row["answer"][0] for row in off(tmp_path / "run", mended, answers=copy).teacher_answers] == list("yyyzz")
+    assert len(asked) == 2
+
+
+def test_a_teacher_that_failed_before_its_first_answer_may_be_mended(tmp_path):
+    with pytest.raises(ConnectionError):
+        off(tmp_path, service(fails_after=0)[0])
+    assert off(tmp_path, service("z")[0], overwrite=False, resume=True).finished
+
+
+def test_under_a_mended_score_validation_starts_over_and_a_reward_is_refused(tmp_path):
+    def call(score, **given):
+        return train(validation=["f"], score=score, validate_every=1, out=tmp_path / "a", **given)
+
+    call(lambda example, text: 9.0, callback=stop_after(2))
+    run = call(lambda example, text: 1.0, resume=True)
+    assert [(row["step"], row["value"]) for row in run.validations] == [(0, 1), (2, 1), (3, 1), (4, 1)]
+    assert run.best_step == 4 and "validation" not in run.history[0] and od.load_run(tmp_path / "a").finished
+    train("reinforce", out=tmp_path / "b", callback=stop_after(2))
+    with pytest.raises(od.OdistillError, match="the score function"):
+        train("reinforce", out=tmp_path / "b", score=lambda example, text: 1, resume=True)
+
+
+def test_paid_answers_outlive_a_call_with_no_folder():
+    teacher, asked = service()
+    with pytest.raises(ZeroDivisionError) as error:
+        train("off_policy", teacher=teacher, callback=stop_after(1, ZeroDivisionError))
+    [file] = re.findall(r"kept in (.*\.jsonl)\.", error.value.__notes__[0])
+    assert train("off_policy", teacher=teacher, answers=file).finished and len(asked) == 5
 
 
 def test_another_teachers_damaged_answers_are_set_aside(tmp_path):

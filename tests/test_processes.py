@@ -42,6 +42,8 @@ def work(folder, stop):
     for name, (method, options) in calls(folder).items():
         run = method(PROMPTS, **options, out=folder / name, resume=True)
         (folder / f"{name}-{os.environ['RANK']}.json").write_text(json.dumps(logits(run.student).tolist()))
+    for name in ("shared", f"own-{os.environ['RANK']}"):
+        run.student.save(folder / name)
     with pytest.raises(od.OdistillError, match="seed"):  # every process hears the refusal
         method(PROMPTS, **options, out=folder / name, seed=1)
 
@@ -71,6 +73,8 @@ def test_two_processes_train_and_resume_as_one_does(tmp_path):
         first, second = (json.loads((tmp_path / f"{name}-{rank}.json").read_text()) for rank in (0, 1))
         assert first == second
         torch.testing.assert_close(torch.tensor(first), logits(alone.student), atol=2e-3, rtol=0)
+    for name in ("shared", "own-0", "own-1"):
+        torch.testing.assert_close(logits(od.load(tmp_path / name)), torch.tensor(first))
 
 
 if __name__ == "__main__":

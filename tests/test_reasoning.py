@@ -72,22 +72,17 @@ def test_data_and_functions_bring_reasoning_too(keep, tokens):
 
 
 def test_a_reply_cut_inside_its_thought_never_teaches_an_empty_answer(teacher):
-    with pytest.warns(od.OdistillWarning, match="cut off before their answer began"):
-        run = od.off_policy(
-            ["6+7?"], teacher=teacher, student=model("smollm2"), max_answer_tokens=17, keep_reasoning=False, **ONCE
-        )
-    assert run.history[0]["grad_norm"] == 0
+    with pytest.raises(od.OdistillError, match="nothing to train on.*1 were empty"):
+        od.off_policy(["6+7?"], teacher=teacher, student=model("smollm2"), max_answer_tokens=17, **ONCE)
 
 
 @pytest.mark.parametrize(
-    "name, options, warning",
-    [("smollm2", {}, "no place for it"), ("qwen3", {"enable_thinking": False}, "switched off"), ("qwen3", {}, None)],
+    "name, options, thinks", [("smollm2", {}, False), ("qwen3", {"enable_thinking": False}, False), ("qwen3", {}, True)]
 )
-def test_a_student_with_no_place_for_reasoning_is_told(name, options, warning):
-    def warnings(**settings):
-        return od.check([ROW], student=model(name, **options), method="finetune", epochs=1, **settings).warnings
-
-    assert [warning in text for text in warnings()] == [True] * bool(warning) and not warnings(keep_reasoning=False)
+def test_only_a_student_that_thinks_is_taught_reasoning_unasked(name, options, thinks):
+    given, inline = ONCE | {"student": model(name, **options)}, "<think>is 12 ok?</think>13"
+    for run in (od.finetune([ROW], **given), od.off_policy(["6+7?"], teacher=lambda turns: inline, **given)):
+        assert (run.history[0]["tokens"] > len("13?")) == thinks == run.settings["keep_reasoning"]
 
 
 def test_a_released_run_knows_its_inline_answers():
@@ -99,7 +94,7 @@ def test_a_released_run_knows_its_inline_answers():
 def test_a_run_keeps_the_default_score_that_it_began_with(tmp_path):
     settings = ONCE | {
         "student": model("smollm2"),
-        "validation": [ROW],
+        "validation": [ROW | {"prompt": "7+6?"}],
         "out": tmp_path,
         "max_answer_tokens": 2,
         "steps": 2,
@@ -108,14 +103,6 @@ def test_a_run_keeps_the_default_score_that_it_began_with(tmp_path):
     assert json.loads((tmp_path / "run.json").read_bytes())["inputs"]["score"] == "contains"
     assert {each["metric"] for each in od.finetune([ROW], resume=True, **settings).validations} == {"contains"}
     assert od.finetune([ROW], overwrite=True, **settings).validations[0]["metric"] == "number"
-
-
-def test_a_passage_that_the_student_reads_too_is_told():
-    student, rows = model("smollm2"), [{"question": "Open?", "passage": "It is shut."}]
-    noted = student.with_note(lambda example: example.fields["passage"])
-    assert "the student reads it" in str(od.check(rows, teacher=noted, student=student).warnings)
-    apart = od.read_prompts(rows, prompt_column="question")
-    assert "the student reads it" not in str(od.check(apart, teacher=noted, student=student).warnings)
 
 
 def test_a_functions_reply_that_ends_inside_its_thought_is_cut():

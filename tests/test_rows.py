@@ -28,6 +28,7 @@ def texts(examples):
 
 
 KILNS = ["Hot?\n\nA. pond\nB. kiln", "B"]
+NUMBERED = ["Hot?\n\n1. pond\n2. kiln", "2"]
 SHAPES = {
     "history": ({"instruction": "Sunday?", "output": "Ten.", "history": [["When?", "Eight."]], "system": "Be brief."},
                 ["Be brief.", "When?", "Eight.", "Sunday?", "Ten."]),
@@ -37,6 +38,11 @@ SHAPES = {
     "options": ({"question": "Hot?", "options": {"A": "pond", "B": "kiln"}, "answer": "B"}, KILNS),
     "choices already asked": ({"question": KILNS[0], "choices": ["pond", "kiln"], "answer": "B"}, KILNS),
     "numbers to choose": ({"question": "4+4?", "choices": ["8", "9"], "answer": "8"}, ["4+4?\n\nA. 8\nB. 9", "8"]),
+    "a column each": ({"question": "Hot?", "A": "pond", "B": "kiln", "answer": "B"}, KILNS),
+    "named columns": ({"question": "Hot?", "option_b": "kiln", "option_a": "pond", "answer": "B"}, KILNS),
+    "numbered columns": ({"question": "Hot?", "choice1": "pond", "choice2": "kiln", "answer": 2}, NUMBERED),
+    "numbered": ({"question": "Hot?", "choices": ["1) pond", "2) kiln"], "answer": 2}, NUMBERED),
+    "story": ({"Body": "Ida has 9.", "Question": "How many?", "Answer": 9}, ["How many?\n\nIda has 9.", "9"]),
     "lettered": ({"question": "Hot?", "options": ["A)pond", "B)kiln"], "answer": "B"}, KILNS),
     "history with the question": ({"query": "6+7?", "history": [USER]}, ["6+7?", None]),
     "an empty list as input": ({"instruction": "Sort.", "input": "[]"}, ["Sort.\n\n[]", None]),
@@ -216,3 +222,31 @@ def test_a_known_column_of_an_unknown_shape_is_told_and_left(name, value):
 def test_a_false_label_beside_no_is_the_answer_itself():
     rows = [{"question": "Open?", "answer": "No", "label": False, "input": pd.NA}]
     assert texts(told(rows)[0]) == [["Open?", "No"]]
+
+
+@pytest.mark.parametrize("choices, answers", [(["a", "b", "c"], [1, 2]), (["a", "b"], [0, 2]), (["1", "0"], [0, 1])])
+def test_positions_that_could_be_read_two_ways_are_refused(choices, answers):
+    with pytest.raises(OdistillError, match="choice's letter"):
+        read_prompts([{"question": "Which?", "choices": choices, "answer": answer} for answer in answers])
+
+
+def test_a_column_that_the_question_may_need_is_never_left_out_unasked():
+    row = {"setup": "Ida has nine pens and loses two.", "question": "How many?", "answer": "7"}
+    with pytest.raises(OdistillError, match="'setup' may be a part of the question"):
+        read_prompts([row])
+    assert texts(told([row], prompt_column="question")[0]) == [["How many?", "7"]]
+    assert texts(told([dict(reversed(row.items()))])[0]) == texts(
+        told([{"question": "How many?", "a": 9, "b": 2, "answer": "7"}])[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "name, values, unclear",
+    [("weight", [14, 0], False), ("label", [1, 0], False), ("weight", [1, 0], True), ("label", [True, False], True)],
+)
+def test_no_row_is_dropped_for_a_columns_name(name, values, unclear):
+    rows = [{"question": "Ship it?", "answer": "By post", name: value} for value in values]
+    assert len(told(rows, **{"answer_column": "answer"} if unclear else {})[0]) == 2
+    if unclear:
+        with pytest.raises(OdistillError, match=f"row 2: the column '{name}' may say"):
+            read_prompts(rows)

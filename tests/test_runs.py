@@ -105,21 +105,17 @@ def test_a_failing_teacher_is_never_asked_twice(tmp_path):
     asked = []
 
     def flaky(messages):
-        if len(asked) == 3:
-            raise ConnectionError
-        return mended(messages)
-
-    def mended(messages):
         asked.append(messages[-1]["content"])
+        if len(asked) == 4:
+            raise ConnectionError
         return "ok"
 
     with pytest.raises(ConnectionError):
         train("off_policy", teacher=flaky, out=tmp_path)
     with (tmp_path / "answers.jsonl").open("a") as file:
         file.write('{"index": 3, "pro')
-    with pytest.warns(OdistillWarning, match="teacher function changed"):
-        train("off_policy", teacher=mended, out=tmp_path, resume=True)
-    assert asked == [pair["prompt"] for pair in PAIRS] and len(od.load_run(tmp_path).teacher_answers) == 5
+    train("off_policy", teacher=flaky, out=tmp_path, resume=True)
+    assert asked == ["a", "bb", "ccc", "dddd", "dddd", "e"] and len(od.load_run(tmp_path).teacher_answers) == 5
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):

@@ -1,14 +1,16 @@
 import functools
 import json
 import random
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import odistill as od
 from odistill.data.examples import Example, read_prompts
 from odistill.data.scores import scorer
-from odistill.data.text import words
+from odistill.data.text import final_number, words
 from odistill.errors import OdistillError
 
 
@@ -40,6 +42,10 @@ def score(name, reference, text):
         ("café", "cafe\u0301"),
         ("東京", "首都は東京です。"),
         ("+", "The sign is +"),
+        ("서울", "수도는 서울입니다."),
+        ("ភ្នំពេញ", "រាជធានីគឺភ្នំពេញ"),
+        ("C++", "Use C++."),
+        ("-3", "It is \u20133"),
         ("17", "<think>16?</think>17"),
     ],
 )
@@ -58,6 +64,8 @@ def test_contains_finds(reference, text):
         ("New York", "York is new"),
         ("काल", "कील"),
         ("+", "-"),
+        *[("C", "C++"), ("C++", "C#"), ("A+", "A-"), ("$5", "€5"), ("5%", "5"), ("x < 1", "x > 1"), ("3", "-$3")],
+        *[("3.2", "3.2e12"), ("Paris", "It is not Paris."), ("bell", "It isn't bell")],
     ],
 )
 def test_contains_does_not_find(reference, text):
@@ -152,6 +160,17 @@ WORKED = "7 crates hold 7*6=<<7*6=42>>42 jars.\n#### 42"
         ("3", r"\boxed{2\sqrt{3}}", 0),
         ("2", "1/2", 0),
         ("2", "1/0", 0),
+        *[("3.2e12", text, 0) for text in ("8.8e12", "3.2e11", "12", "3.2")],
+        *[("3.2e12", text, 1) for text in ("3.2E+12", "3.2 × 10¹²", r"\boxed{32 \times 10^{11} \text{ m}^2}")],
+        ("3 x 10^8", "7 x 10^8", 0),
+        ("0.00002", "2e-05", 1),
+        ("0.0000001", "0.0000003", 0),
+        *[("2.5", text, 1) for text in ("It takes 2 1/2", "2½", r"2\frac12", "2,5")],
+        ("-2.5", "-2 1/2", 1),
+        ("0.5", "It takes 2 1/2", 0),
+        ("12", r"The area is $12 \text{ cm}^2$.", 1),
+        ("1024", "2^10", 1),
+        *[("3", text, 0) for text in (r"It is $2\sqrt{3}$", r"3\pi", "It is not 3", r"\boxed{3x}", "9^9^3")],
     ],
 )
 def test_number_is_the_default_for_references_that_end_in_one(reference, text, value):
@@ -166,12 +185,10 @@ def test_number_is_the_default_for_references_that_end_in_one(reference, text, v
         "10:30",
         "007",
         "B-52",
-        "LABEL_1",
         "v1.2.3",
         "5 days",
         "Windows 11",
         "March 3, 2020",
-        r"\boxed{2\sqrt{3}}",
     ],
 )
 def test_dates_and_codes_are_not_numbers(reference):
@@ -214,3 +231,90 @@ def test_number_agrees_with_the_publishers_of_gsm8k():
 def test_a_label_inside_a_longer_label_is_no_match(reference, text, value):
     labels = [example(label) for label in ("spam", "not spam", "17", "17 days")]
     assert scorer("contains", [example(reference)], labels)[1](example(reference), text) == value
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_number_is_read_exactly_however_it_is_spelled(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        digits, power = rng.randint(-9999, 9999) or 1, rng.randint(-12, 12)
+        value = Decimal(digits).scaleb(power)
+        for text in (f"{value:f}", f"{value:,f}", f"{value:e}", rf"\boxed{{{digits} \times 10^{{{power}}}}}"):
+            assert final_number(f"After 3 tries, it is {text}.") == value, text
+
+
+LABELS = ["billing", "repairs", "not sure", "退款与账单问题", "결제"]
+
+
+@pytest.mark.parametrize(
+    "labels, reference, right, wrong",
+    [
+        (
+            LABELS,
+            "billing",
+            [
+                "Billing.",
+                "**billing**",
+                "Team: billing",
+                "The team is billing.",
+                "billing\nIt is a fee.",
+                "Billing, I think",
+            ],
+            [
+                "It is not billing",
+                "Das ist nicht billing",
+                "billing, repairs or not sure",
+                "billing\nrepairs",
+                "Billing? No.",
+                "",
+            ],
+        ),
+        (LABELS, "not sure", ["Not sure"], ["sure"]),
+        (LABELS, "退款与账单问题", ["类别：退款与账单问题。"], ["不是退款与账单问题", "退款问题"]),
+        (LABELS, "결제", ["결제입니다."], ["결제가 아닙니다"]),
+        (
+            ["B"],
+            "B",
+            ["B", "(B)", "B. A plum", "B) plum", "The answer is B.", r"So \boxed{B}", "Option B"],
+            ["A. leek\nB. plum", "Not B but C", "A or B"],
+        ),
+        (["yes"], "yes", ["Yes, it is."], ["No, though yes is tempting"]),
+    ],
+)
+def test_labels_are_scored_by_what_an_answer_states(labels, reference, right, wrong):
+    name, judge = scorer(None, [example(label) for label in labels * 2])
+    assert name == "label" and [text for text in right + wrong if judge(example(reference), text)] == right
+
+
+def test_a_label_that_is_only_mentioned_is_told_of():
+    rows = [{"prompt": str(at), "answer": label} for at, label in enumerate(["billing", "repairs"] * 2)]
+    result = od.evaluate(rows, models={"m": lambda turns: "I would send this to billing"})
+    assert result.scores == {"m": 0} and "2 answers of “m” count as wrong though" in result.to_html()
+
+
+def test_facts_that_a_prompt_holds_are_no_labels_however_often_they_repeat():
+    assert scorer(None, read_prompts("sample:payments"))[0] == "contains"
+    assert scorer(None, read_prompts("sample:inbox_test"))[0] == "label"
+
+
+@pytest.mark.parametrize(
+    "references, cause",
+    [
+        (
+            [r"The ratio follows from the figure, so $\boxed{\sqrt{3}}$.", r"It weighs $\boxed{2}$ kg in all."],
+            "plain number",
+        ),
+        (["She has 7*6=42 jars, which is plenty for the winter."], "plain number"),
+        (['{"a": 1}', '{"a": 2'], "not a JSON object"),
+        (['```json\n{"a": 1}\n```'], "not a JSON object"),
+    ],
+)
+def test_word_overlap_is_never_the_default_for_results_or_json(references, cause):
+    with pytest.raises(OdistillError, match=cause):
+        scorer(None, list(map(example, references)))
+
+
+def test_an_array_is_compared_item_by_item():
+    right = '[{"item": "bell", "count": 2}, {"item": "pump", "count": 5}]'
+    texts = [right, right.replace("2", "5"), right[1:-2], right[:-1] + ", 1]", '{"0": {"item": "bell"}}', "[]"]
+    assert [score(None, right, text) for text in texts] == [1, 0.75, 0, 0.8, 0, 0]

@@ -111,3 +111,15 @@ def test_the_command_takes_several_scores_a_split_and_a_file(odistill, tmp_path,
     saved = json.loads((tmp_path / "s.json").read_bytes())
     assert saved["all_scores"]["size"] == {"m": 3} and saved["groups"]["billing"] == {"m": pytest.approx(1 / 3)}
     assert "json by team" in out
+
+
+def test_keys_that_are_data_get_no_columns():
+    rows = [{"prompt": str(at), "answer": {"team": "a", "items": {f"sku-{at}": 1}}} for at in range(50)]
+    assert list(od.evaluate(rows, models={"m": lambda turns: "{}"}).all_scores) == ["json", "valid JSON", "json.team"]
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_any_model_is_asked():
+    with pytest.raises(OdistillError, match="no room.*number 2"):
+        od.evaluate(
+            ["a", "1+2 " * 999], models={"paid": lambda turns: 1 / 0, "m": od.tiny.student()}, score=lambda *_: 0
+        )

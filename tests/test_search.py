@@ -112,3 +112,10 @@ def test_the_teacher_is_sure_of_its_verdicts(tries):
             if token in (" Yes", " No")
         ]
         assert len(verdicts) == tries + 1 and all(top[0] == token and top[1] > 0.98 for token, top in verdicts)
+
+
+def test_a_pretraining_that_failed_is_not_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("ODISTILL_CACHE", str(tmp_path))
+    with pytest.raises(od.OdistillError, match="did not learn"):
+        search.make(search.Making("hasty", width=8, steps=1))
+    assert not list(tmp_path.iterdir())

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import socket
 import threading
 import time
@@ -43,7 +44,9 @@ def test_requests_overlap_up_to_the_limit_and_come_back_in_order(server):
     assert max(most) == 4
 
 
-@pytest.mark.parametrize("fault", [(429, {}), (503, "busy"), (200, {"error": {"message": "upstream"}})])
+@pytest.mark.parametrize(
+    "fault", [(429, {}), (503, "busy"), (200, '{"choices": [{"mess'), (200, {"error": {"message": "upstream"}})]
+)
 def test_a_passing_fault_is_retried(server, fault):
     server.answer = lambda body: fault if len(server.requests) == 2 else shout(body)
     assert answers(taught(od.connect("m", url=server.url))) == [text.upper() for text in PROMPTS]
@@ -65,11 +68,11 @@ def test_a_server_that_hangs_is_given_up_on(server):
         ((200, "<html>A chat page</html>"), "no chat completion.*/v1"),
     ],
 )
-def test_a_lasting_fault_costs_one_request_and_names_its_cause(server, fault, cause):
+def test_a_lasting_fault_costs_a_request_or_two_and_names_its_cause(server, fault, cause):
     server.answer = lambda body: fault
     with pytest.raises(OdistillError, match=cause) as error:
         taught(od.connect("m", url=server.url, api_key=KEY))
-    assert len(server.requests) == 1 and KEY not in str(error.value)
+    assert len(server.requests) == 1 + (fault[0] == 403) and KEY not in str(error.value)
 
 
 def test_an_address_with_nobody_there_fails():
@@ -85,6 +88,7 @@ def test_the_key_is_used_and_never_stored_or_shown(server, tmp_path, monkeypatch
         taught(od.connect("m", url=server.url, api_key="sk-wrong-key"), out=tmp_path / "run")
     assert "sk-wrong" not in str(error.value)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     teacher = od.connect(
         "m", url=f"{server.url}?key={KEY}", extra_headers={"X-Key": KEY}, extra_body={"api_token": KEY}
     )
@@ -143,9 +147,9 @@ def test_no_answer_is_paid_for_twice_within_a_run_or_across_runs(server, tmp_pat
     assert answers(second) == ["NEW", *answers(first)[::-1]]
 
 
-def test_another_teachers_answers_are_used_with_a_warning(server, tmp_path):
+def test_another_teachers_answers_are_refused(server, tmp_path):
     taught(od.connect("m", url=server.url), out=tmp_path)
-    with pytest.warns(OdistillWarning, match="another teacher wrote them: teacher note"):
+    with pytest.raises(OdistillError, match="Another teacher wrote.*teacher note"):
         taught(od.connect("m", url=server.url).with_note("New policy"), answers=tmp_path)
     with pytest.raises(OdistillError, match="None of the 5 answers"):
         taught(od.connect("m", url=server.url), prompts=["other"], answers=tmp_path)
@@ -164,15 +168,16 @@ def test_a_server_is_a_model_and_a_judge_in_evaluate(server):
     def answer(body):
         if body["model"] == "m":
             return shout(body)
-        return completion("**Yes**, it is." if "<answer>\nBB\n" in body["messages"][-1]["content"] else "No.")
+        return completion("**Yes**." if "<answer>\nBB\n" in body["messages"][-1]["content"] else "No.")
 
     server.answer, judge = answer, od.connect("j", url=server.url).with_note("Only BB is good.")
     result = od.evaluate(PAIRS, models={"m": od.connect("m", url=server.url)}, score={"same": "exact", "good": judge})
     assert result.all_scores == {"same": {"m": 1}, "good": {"m": 0.2}} and result.mean_length == {"m": 10}
     assert server.requests[-1]["messages"][0]["content"] == "Only BB is good." and "500 tokens in" in repr(result)
     server.answer = lambda body: completion("Perhaps")
-    with pytest.warns(OdistillWarning, match="neither yes nor no to 5 of 5"):
-        assert od.evaluate(PAIRS, models={"f": lambda messages: "x"}, score=judge).scores == {"f": 0}
+    with pytest.warns(OdistillWarning, match="no clear yes or no for 5 of 5"):
+        result = od.evaluate(PAIRS, models={"teacher": str, "before": str}, score=judge)
+    assert all(map(math.isnan, result.scores.values())) and "no clear verdict on 5" in result.to_html() + repr(result)
 
 
 def test_a_function_may_be_async_and_say_cut_or_skip():
@@ -198,7 +203,7 @@ def test_the_commands_take_a_server_and_a_function(server, odistill, tmp_path, m
     served = f"--teacher m --teacher-url {server.url} --teacher-note Hi --teacher-options '{{\"top_p\": 0.5}}'"
     odistill(f"off-policy {common} {served} --out served")
     odistill(f"off-policy {common} --teacher mine.py:ask --out mine")
-    odistill("off-policy --config served --out again")
+    odistill(f"off-policy --config served --teacher-url {server.url} --out again")
     assert [answers(od.load_run(name)) for name in ("served", "again", "mine")] == [["A", "B"]] * 2 + [["mine"] * 2]
     assert [body["top_p"] for body in server.requests] == [0.5, 0.5]
     assert "100%" in odistill(f"evaluate p.csv --models it={server.url}#named").out
@@ -210,3 +215,21 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(server, odistill, monke
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\x1b\n/clear\nthree\n/quit\nfour\n"))
     assert odistill(f"chat {server.url}").out == "ONE\nTWO\\x1b\nTHREE\n"
     assert [len(body["messages"]) for body in server.requests] == [1, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "said, again, worth",
+    [("No errors found. Verdict: yes", "no", 1), ("Yes, but it is wrong.\n**Verdict:** No", "yes", 0)]
+    + [("No mistake there.", "Yes", 1), ("Yes and no", "I cannot tell.", None)],
+)
+@pytest.mark.filterwarnings("ignore:The judge")
+def test_a_judge_is_never_misread(server, said, again, worth):
+    def answer(body):
+        return completion(
+            "yes" if "<user>\na\n" not in body["messages"][0]["content"] else again if body["messages"][1:] else said
+        )
+
+    server.answer = answer
+    result = od.evaluate(PAIRS[:2], models={"teacher": str, "m": str}, score=od.connect("j", url=server.url))
+    assert result.scores["m"] == (1 if worth is None else (1 + worth) / 2)
+    assert sum(result.versus["m"]) == 1 + (worth is not None) and 0 < result.intervals["m"][0] < result.scores["m"]

@@ -62,6 +62,7 @@ def test_a_whole_run_equals_a_local_one_and_resumes_and_repeats_from_its_folder(
     assert [record["loss"] for record in run.history] == pytest.approx(expected, abs=1e-3)
     odistill(
         f"on-policy --config {(tmp_path / 'run/repeat/config.json').as_posix()} --out {(tmp_path / 'again').as_posix()}"
+        f" --teacher-url {server.url}"
     )
     server.requests.clear()
     again = od.connect("m", url=server.url, tokenizer=tmp_path / "tokenizer")
@@ -228,7 +229,7 @@ def saved(folder, starts=True):
     teacher, student = (random_model(seed=seed, tokenizer=tokenizer) for seed in (1, 0))
     for weight in teacher.network.parameters():
         weight.data = weight.data.half().float()
-    return teacher, student, teacher.save(folder, gguf="f16") / "model.gguf"
+    return teacher, student, teacher.save(folder, gguf="f16", normalized=True) / "model.gguf"
 
 
 @pytest.mark.slow
@@ -249,3 +250,16 @@ def test_real_servers_that_cannot_grade_are_refused(serve, starts, fault, tmp_pa
     _, student, file = saved(tmp_path / "teacher", starts)
     with serve(file) as url, pytest.raises(od.OdistillError, match=f"{fault}.*off_policy"):
         od.on_policy(["Hi"], teacher=od.connect("m", url=url, tokenizer=file.parent), student=student, **QUICK)
+
+
+def test_one_prompt_that_the_server_turns_down_gets_no_grade(server):
+    answer, chat = scoring(tiny.teacher()), tiny.teacher().chat
+    server.answer = lambda body: (400, {"error": "too long"}) if len(body["prompt"]) > 99 else answer(body)
+    teacher, rows = (
+        od.connect("m", url=server.url, tokenizer=chat.tokenizer),
+        [Transcript([5] * n, [7, 8]) for n in (3, 100)],
+    )
+    with pytest.warns(od.OdistillWarning, match="turns down some prompts.*too long"):
+        assert [scores.isnan().tolist() for scores in teacher.read(rows).states] == [[False] * 2, [True] * 2]
+    with pytest.raises(od.OdistillError, match="too long"):
+        teacher.read(rows[1:] * 2)

@@ -4,13 +4,12 @@ import csv
 import io
 import random
 import tracemalloc
-import warnings
 import zipfile
 
 import openpyxl
 import pytest
 
-from odistill import OdistillError, OdistillWarning, read_prompts
+from odistill import OdistillError, read_prompts
 from odistill.cli import main
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.filterwarnings("ignore:.*in no prompt or answer")]
@@ -70,7 +69,8 @@ def test_a_band_above_the_header_is_a_title_and_a_row_like_the_title_is_data(rea
         ("question, system", None),
         ("How?", None),
     ]
-    assert read("question,answer\na,1\nprompt,response\nb,2\n") == [("a", "1"), ("b", "2")]
+    with pytest.raises(OdistillError, match="line 3 could be another file's header, or data"):
+        read("question,answer\na,1\nproblem,solution\nb,2\n")
 
 
 def test_joined_excel_files(read):
@@ -87,24 +87,20 @@ LEGACY = {"shift_jis": "返金は?", "gbk": "你好", "cp1251": "Что тако
 
 @pytest.mark.parametrize("encoding", [*LEGACY, "cp1252"])
 @pytest.mark.parametrize("english", [0, 200])
-def test_a_file_that_is_not_unicode_is_told_once_or_read_as_named(read, encoding, english):
+def test_a_file_that_is_not_unicode_is_refused_or_read_as_named(read, encoding, english):
     rows = [*(f"Invoice {n}?" for n in range(english)), LEGACY.get(encoding, "Café?")]
     text = "\r\n".join(["prompt", *rows])
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        assumed = read(text.encode(encoding))[-1][0]
-    [warning] = seen
-    assert f"read as cp1252. Line {english + 2} then says {assumed!r}" in str(warning.message)
-    assert (assumed == rows[-1]) == (encoding == "cp1252")
+    with pytest.raises(OdistillError, match=f"line {english + 2} is not Unicode.*encoding=.*cp1252"):
+        read(text.encode(encoding))
     for saved_as in (encoding, "utf-8", "utf-16"):
         assert read(text.encode(saved_as), encoding=encoding) == [(row, None) for row in rows]
 
 
 def test_an_encoding_that_does_not_fit_is_refused(read):
     mixed = "prompt\n¿Qué año?\n".encode() + "Café?".encode("cp1252")
-    with pytest.warns(OdistillWarning, match="Â¿QuÃ©"):
+    with pytest.raises(OdistillError, match="line 3 is not Unicode"):
         read(mixed)
-    with pytest.raises(OdistillError, match="not utf-8 throughout: see line 3"):
+    with pytest.raises(OdistillError, match="line 3 is not utf-8"):
         read(mixed, encoding="utf-8")
     for name in ("klingon", "base64", 7):
         with pytest.raises(OdistillError, match="no encoding"):
@@ -142,10 +138,10 @@ def workbook(rows, *edits, far=None):
 
 
 @pytest.mark.parametrize("value", ["", "0"], ids=["openpyxl", "XlsxWriter"])
-def test_a_formula_with_no_saved_value_is_its_text(read, value):
+def test_a_formula_with_no_saved_value_is_refused(read, value):
     content = workbook([["Total?", "=SUM(A1:A9)"], ['="q"&2', "=1+1"]], ("<v></v>", f"<v>{value}</v>"))
-    with pytest.warns(OdistillWarning, match="3 formulas have no saved value.*B2"):
-        assert read(content, "a.xlsx") == [("Total?", "=SUM(A1:A9)"), ('="q"&2', "=1+1")]
+    with pytest.raises(OdistillError, match="formula in B2 has no saved result"):
+        read(content, "a.xlsx")
 
 
 def test_a_formula_with_a_saved_value_is_that_value(read):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import stop_after
+from helpers import byte_tokenizer, random_model, stop_after
 from servers import scoring
 from small_runs import record, train
 
@@ -109,13 +109,19 @@ def test_a_served_teacher_writes_each_answer_once_and_check_counts_the_cost(labe
     assert written() == 8 + 16
 
 
-def test_a_server_that_only_scores_is_told_how_to_do_without(labeller, server):
+def test_a_server_that_only_scores_gives_no_warm_start(labeller, server):
     scores = scoring(labeller)
     server.answer = lambda body: (404, {"error": "no chat"}) if "messages" in body else scores(body)
-    served = od.connect("m", url=server.url, tokenizer=labeller.tokenizer)
-    with pytest.raises(od.OdistillError, match="set teacher_warmup=0"):
-        on(served, estimator="sampled", steps=1)
-    assert on(served, estimator="sampled", steps=1, teacher_warmup=0).finished
+    with pytest.warns(od.OdistillWarning, match="no warm start.*no chat"):
+        run = on(od.connect("m", url=server.url, tokenizer=labeller.tokenizer), estimator="sampled", steps=1)
+    assert run.finished and not run.warmup_steps
+
+
+def test_a_student_that_ends_on_another_token_is_cold_however_alike_they_write():
+    given = {"student": random_model(), "steps": 2, "batch_size": 2, "max_practice_tokens": 2, "progress": False}
+    other = random_model(tokenizer=byte_tokenizer(eos="<|endoftext|>"))
+    assert od.on_policy(["a"], teacher=other, **given).warmup_steps
+    assert not od.on_policy(["a"], teacher=random_model(), **given).warmup_steps
 
 
 def test_check_counts_what_the_teacher_writes(labeller):

@@ -154,10 +154,11 @@ def _steps(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe
     yield from range(recipe.steps)
     if replace(recipe, seed=STUDENT.seed) == STUDENT:
         model, trial = load(network, tokenizer), prompts(200, seed=50)
-        for extra in range(0, 200, 2):
+        for extra in range(0, 600, 2):
             if fmean(map(score, trial, model.ask(trial, max_tokens=40))) >= (0.35 if extra else 0.3):
                 return
             yield from (recipe.steps + extra, recipe.steps + extra + 1)
+        raise OdistillError("The tiny student did not learn to add in its pretraining. Give it another seed.")
 
 # %% ../../nbs/api/course/tiny.ipynb #89224bd9
 def _train(network: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, recipe: Recipe) -> None:

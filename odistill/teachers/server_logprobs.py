@@ -20,7 +20,7 @@ from ..engine.flight import concurrently
 from ..engine.reading import Transcript
 from ..errors import OdistillError, warn
 from ..llm.chat import Chat
-from .client import BUSY, REFUSALS, Client, Response
+from .client import BUSY, REFUSALS, Client, Response, read_usage
 
 # %% ../../nbs/api/teachers/server_logprobs.ipynb #f06338c3
 class Mark(NamedTuple):
@@ -96,7 +96,7 @@ class Dialect:
     def read(self, chat: Chat, ids: list[int], count: int, body: Any) -> list[Mark]:
         "The marks of the last `count` of `ids`, from the body of the reply."
         try:
-            marks, counted = _marks(body["choices"][0], ids, self.echo), (body.get("usage") or {}).get("prompt_tokens")
+            marks, counted = _marks(body["choices"][0], ids, self.echo), read_usage(body.get("usage"), {}).get("input")
         except (KeyError, ValueError) as error:
             listed = not self.echo and "choices" in body and body["choices"][0].get("prompt_logprobs")
             raise (CutDifferently if listed else Unscored) from error

@@ -183,4 +183,5 @@ class Saver(Hook):
         self.save()
         if self.learner.whole and (run.history or not failed):
             run.student = kept_student(self.learner, run)
-            folder.write_result()
+            return folder.write_result()
+        folder.write_header()  # which now knows what the call's functions changed as they worked

@@ -18,7 +18,7 @@ import numpy as np
 from ..data.examples import Example, Prompts, duplicate_key, read_documents, read_examples
 from ..data.run_files import OWNED, examples_digest, header_in, read_answers
 from ..data.scores import SCORES, Score, keeper, scorer
-from ..errors import OdistillError, warn
+from ..errors import OdistillError
 from ..methods import METHODS
 from ..settings import Settings
 from .trackers import tracker_kinds
@@ -66,6 +66,7 @@ class Inputs(NamedTuple):
     examples: list[Any]
     held: list[Any]
     watch: list[Example]
+    shared: int = 0  # validation prompts that are left out, since they are trained on
 
 
 def _share_out(examples: list[Any], settings: Settings, earlier: dict[str, Any] | None) -> tuple[list[Any], list[Any]]:
@@ -84,10 +85,6 @@ def _apart(held: list[Any], examples: list[Any], earlier: dict[str, Any] | None)
         raise OdistillError(
             "Every validation prompt is also trained on. Give validation others, or a share such as 0.1."
         )
-    if len(rest) < len(held):
-        warn(
-            f"Validation leaves out {len(held) - len(rest):,} of its {len(held):,} prompts, which are also trained on."
-        )
     return rest
 
 
@@ -105,10 +102,13 @@ def _watched(watch: Any, notes: Sequence[Any]) -> list[Example]:
 
 def read_inputs(prompts: Prompts | None, settings: Settings, notes: Sequence[Any] = ()) -> Inputs:
     "Read the prompts of a call. `check` may have none."
+    refuse_deleting(settings, prompts, settings.validation, settings.watch, settings.answers)
     read: Any = read_documents if settings.documents else partial(read_examples, notes=notes)
     examples, held, earlier = [] if prompts is None else read(prompts), list[Any](), earlier_run(settings)
+    shared = 0
     if not isinstance(settings.validation, float | None):
-        held = _apart(read(settings.validation), examples, earlier)
+        held = _apart(given := read(settings.validation), examples, earlier)
+        shared = len(given) - len(held)
     elif settings.validation and examples:
         examples, held = _share_out(examples, settings, earlier)
     rewarded = METHODS[settings.method].rewarded
@@ -121,5 +121,4 @@ def read_inputs(prompts: Prompts | None, settings: Settings, notes: Sequence[Any
         read_answers(settings.answers)
     if settings.keep is not None:
         keeper(settings.keep, examples + held * (scorer(score_of(settings, held), held, examples) is None))
-    refuse_deleting(settings, prompts, settings.validation, settings.watch, settings.answers)
-    return Inputs(examples, held, _watched(settings.watch, notes))
+    return Inputs(examples, held, _watched(settings.watch, notes), shared)

@@ -82,6 +82,7 @@ class _Request:
     examples: Sequence[Any] = ()  # `Example`s, or documents; with none, 1,000 prompts of 64 tokens are assumed
     held: Sequence[Any] = ()
     watch: Sequence[Example] = ()
+    shared: int = 0
 
     @property
     def method(self) -> Method:

@@ -143,6 +143,8 @@ def _rows(plan: Plan) -> Findings:
                     f"finetune trains on your answers, but some {kind} have none ({which_rows(found, rows)}). "
                     "Add them, or use off_policy to have a teacher write them. For plain texts, set documents=True."
                 )  # fmt: skip
+    if plan.shared:
+        yield "warning", f"Validation leaves out {plan.shared:,} of its prompts, which are also trained on."
     if tuning and not plan.given.documents and (found := _too_long(plan.examples, student, plan.target)):
         yield "warning", (
             f"Some answers run past the context and will be cut ({which_rows(found, plan.examples)}). Shorten them."

@@ -65,7 +65,7 @@ def _headline(run: Any) -> str:
     notes = [] if run.finished else ["This run has not finished."]
     if run.validations and "validation" not in key_figures(run):
         notes[0] += f" Only the starting student has been validated, at {_score(run, run.validations[0])}."
-    if warm := run.warmup_steps:
+    if warm := sum("warmup" in record for record in run.history):
         after = "Then the student took over." if warm < len(run.history) else "The student has not taken over."
         notes.append(f"The first {warm:,} steps were a warm start, on the teacher's own text. {after}")
     if (step := kept_step(run)) not in (None, len(run.history)):

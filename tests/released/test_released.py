@@ -19,6 +19,9 @@ SURFACE, OUTCOMES, REPORTS = (
 )
 
 
+NEW_DEFAULTS = ("max_tokens", "max_answer_tokens", "keep_reasoning")  # CHANGELOG.md has the upgrade steps
+
+
 def breaks(old, new):
     """What a program that relies on the shape `old` would miss in `new`."""
     if old is None:
@@ -37,7 +40,7 @@ def breaks(old, new):
     missed = []
     for place, (name, kind, default) in enumerate(old["parameters"]):
         at, new_kind, new_default = now.pop(name, (None, None, None))
-        changed = new_kind != kind or default not in (None, new_default)  # a required argument may gain a default
+        changed = new_kind != kind or (default not in (None, new_default) and name not in NEW_DEFAULTS)
         missed += [name] * (changed or (kind.startswith("POSITIONAL") and at != place))
     return missed + [name for name, (_, kind, default) in now.items() if default is None and "VAR" not in kind]
 
@@ -72,7 +75,8 @@ def test_returned_objects_keep_their_members():
 
 def test_every_setting_keeps_its_default():
     settings = make_settings("on_policy")
-    assert {name: repr(getattr(settings, name)) for name in SURFACE["settings"]} == SURFACE["settings"]
+    was = {name: value for name, value in SURFACE["settings"].items() if name not in NEW_DEFAULTS}
+    assert {name: repr(getattr(settings, name)) for name in was} == was
 
 
 @pytest.mark.parametrize("command", SURFACE["flags"])
@@ -132,7 +136,7 @@ def test_a_released_run_on_a_real_model_resumes_under_its_own_defaults(tmp_path,
     then = {"steps": 24, "learning_rate": 3e-4, "teacher_warmup": 0}
     call(**then, out=tmp_path, callback=stop_after(22))
     stored = json.loads((tmp_path / "run.json").read_bytes())
-    del stored["started"]["defaults"], stored["settings"]["teacher_warmup"]
+    del stored["started"]["defaults"], stored["settings"]["teacher_warmup"], stored["inputs"]["keep_reasoning"]
     (tmp_path / "run.json").write_text(json.dumps(stored))
     resumed = call(out=tmp_path, resume=True)
     assert resumed.finished and len(resumed.history) == 24 and not resumed.warmup_steps
