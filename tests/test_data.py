@@ -119,6 +119,7 @@ def test_alpaca_input_follows_the_instruction():
         ("a.csv", "```csv\nprompt,answer\na,1\n```\n", [("a", "1")]),
         ("a.jsonl", '```json\n{"prompt": "a", "answer": 1.50}\n```', [("a", "1.50")]),
         ("a.jsonl", '{"prompt": "a\u2028b"}\n"c"\n', [("a\u2028b", None), ("c", None)]),
+        ("a.json", '{"prompts": ["a", "b"]}', [("a", None), ("b", None)]),
         ("a.json", '{"version": 1, "data": [{"question": "a", "answer": ["b"]}]}', [("a", "b")]),
     ],
 )

@@ -181,8 +181,10 @@ def test_paid_answers_outlive_a_call_with_no_folder():
     teacher, asked = service()
     with pytest.raises(ZeroDivisionError) as error:
         train("off_policy", teacher=teacher, callback=stop_after(1, ZeroDivisionError))
-    [file] = re.findall(r"kept in (.*\.jsonl)\.", error.value.__notes__[0])
+    [file] = re.findall(r"kept in (.*)\. Give", error.value.__notes__[0])
     assert train("off_policy", teacher=teacher, answers=file).finished and len(asked) == 5
+    with pytest.raises(od.OdistillError, match="Another teacher"):
+        train("off_policy", teacher=service("y")[0], answers=file)
 
 
 def test_another_teachers_damaged_answers_are_set_aside(tmp_path):

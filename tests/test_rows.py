@@ -39,6 +39,7 @@ SHAPES = {
     "choices already asked": ({"question": KILNS[0], "choices": ["pond", "kiln"], "answer": "B"}, KILNS),
     "numbers to choose": ({"question": "4+4?", "choices": ["8", "9"], "answer": "8"}, ["4+4?\n\nA. 8\nB. 9", "8"]),
     "a column each": ({"question": "Hot?", "A": "pond", "B": "kiln", "answer": "B"}, KILNS),
+    "beside a prompt": ({"prompt": "Hot?", "Option (A)": "pond", "Option (B)": "kiln", "answer": "B"}, KILNS),
     "named columns": ({"question": "Hot?", "option_b": "kiln", "option_a": "pond", "answer": "B"}, KILNS),
     "numbered columns": ({"question": "Hot?", "choice1": "pond", "choice2": "kiln", "answer": 2}, NUMBERED),
     "numbered": ({"question": "Hot?", "choices": ["1) pond", "2) kiln"], "answer": 2}, NUMBERED),
@@ -250,3 +251,22 @@ def test_no_row_is_dropped_for_a_columns_name(name, values, unclear):
     if unclear:
         with pytest.raises(OdistillError, match=f"row 2: the column '{name}' may say"):
             read_prompts(rows)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"instruction": "Sum it up.", "text": "Bob beat Al in the final on Sunday."}],
+        [{"question": "Who won?", "facts": ["Bob beat Al.", "It was the final."], "answer": "Bob"}],
+        [{"question": "Where?", "answer": {"aliases": ["Lutetia"], "value": "Paris"}}],
+        [{"prompt": "a", "completion": "good", "label": 1}, {"prompt": "b", "completion": "bad", "label": 0}],
+    ],
+)
+def test_other_rows_that_could_be_misread_are_refused(rows):
+    with pytest.raises(OdistillError):
+        read_prompts(rows)
+
+
+def test_an_equation_is_no_part_of_the_question():
+    row = {"Body": "Ida has 76.", "Question": "Left?", "Equation": "( 76.0 - 25.0 )", "Answer": 51}
+    assert texts(told([row])[0]) == [["Left?\n\nIda has 76.", "51"]]

@@ -305,6 +305,8 @@ def test_facts_that_a_prompt_holds_are_no_labels_however_often_they_repeat():
             "plain number",
         ),
         (["She has 7*6=42 jars, which is plenty for the winter."], "plain number"),
+        (["Ann has 6 and eats 2, so she has 4 oranges."], "plain number"),
+        (["Rome is the capital of Italy. The answer is A."], "plain number"),
         (['{"a": 1}', '{"a": 2'], "not a JSON object"),
         (['```json\n{"a": 1}\n```'], "not a JSON object"),
     ],
@@ -318,3 +320,52 @@ def test_an_array_is_compared_item_by_item():
     right = '[{"item": "bell", "count": 2}, {"item": "pump", "count": 5}]'
     texts = [right, right.replace("2", "5"), right[1:-2], right[:-1] + ", 1]", '{"0": {"item": "bell"}}', "[]"]
     assert [score(None, right, text) for text in texts] == [1, 0.75, 0, 0.8, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "text, value",
+    [
+        (text, 1)
+        for text in [
+            "Therefore, the answer is B.",
+            "So the answer is (B).",
+            "B: Paris",
+            "Option B is correct.",
+            "B.巴黎",
+        ]
+    ]
+    + [
+        (text, 1)
+        for text in ["答案是B", "정답은 B입니다.", "Die Antwort ist B.", "<answer>B</answer>", r"$\boxed{\text{B}}$"]
+    ]
+    + [
+        ("A. Rome is not.\nB. Paris is.\nAnswer: B", 1),
+        ("B. Paris is wrong. So the answer is C.", 0),
+        ("Incorrect: B", 0),
+    ],
+)
+@pytest.mark.parametrize("reference", ["B", "(B)"])
+def test_a_choice_is_read_as_models_give_it(reference, text, value):
+    assert score(None, reference, text) == value
+
+
+@pytest.mark.parametrize(
+    "text, number",
+    [
+        ("答案是-5", -5),
+        (r"x = - \frac{1}{2}", -0.5),
+        ("π/2", None),
+        ("sqrt(2)", None),
+        ("0,125", 0.125),
+        ("1 200", 1200),
+    ]
+    + [
+        ("4 out of 5", 4),
+        (r"\boxed{18\text{cm}}", 18),
+        (r"\boxed{18元}", 18),
+        ("**Answer: 18**\n\nCheck: 18 / 2 = 9", 18),
+    ]
+    + [("#### 1. **Eggs**\n9\n#### 2. **Money**\nSo \\boxed{18}", 18)],
+)
+def test_a_result_is_read_as_models_give_it(text, number):
+    assert final_number(text) == number

@@ -73,6 +73,7 @@ def test_a_servers_only_model_needs_no_name(server):
         (200, {"error": {"code": 403}}),
         completion(""),
     ]
+    + [(200, {"choices": []}), (400, {"error": "The temperature of this prompt is flagged."})]
     + [completion("Half", end) for end in ("abort", "RECITATION", None)],
     ids=str,
 )
@@ -152,3 +153,11 @@ def test_timeout_bounds_a_reply_that_drips():
 def test_odd_usage_is_counted_or_said_to_be_missing(given, counted):
     expected = {"input": 3, "output": 4, "cost": 8} if counted else {"unpriced": 1}
     assert read_usage(given, {"teacher_output": 2e6}) == expected
+
+
+def test_another_model_behind_the_same_address_is_another_teacher(server, tmp_path):
+    server.models = ["one"]
+    train("off_policy", teacher=od.connect("default", url=server.url), out=tmp_path)
+    server.models = ["two"]
+    with pytest.raises(od.OdistillError, match="was 'one', now 'two'"):
+        train("off_policy", teacher=od.connect("default", url=server.url), out=tmp_path)

@@ -95,7 +95,15 @@ def test_a_file_that_is_yours_stops_a_save_that_would_replace_or_outdate_it(name
 def test_a_folder_saved_by_the_release_is_saved_over(tmp_path):
     marker = exportable().save(tmp_path) / ".odistill"
     marker.write_text(json.dumps({"written": {"README.md": json.loads(marker.read_bytes())["written"]["README.md"]}}))
-    assert fingerprint(od.load(exportable(1).save(tmp_path)).network) == fingerprint(exportable(1).network)
+    mine = [tmp_path / name for name in ("deploy_config.json", "model_v1.safetensors", "tokenizer.model")]
+    for file in mine:
+        file.touch()
+    exportable(1).save(tmp_path)
+    assert (
+        all(map(os.path.exists, mine))
+        and (tmp_path / "model.safetensors").read_bytes()
+        == (exportable(1).save(tmp_path / "new") / "model.safetensors").read_bytes()
+    )
 
 
 @pytest.mark.parametrize("fault", [OSError, KeyboardInterrupt])
@@ -148,12 +156,12 @@ def test_the_bases_licence_and_tokenizer_file_follow_its_student(tmp_path):
     terms = {"license": "other", "license_name": "kiln-research", "license_link": "https://example.com/terms"}
     (base := random_model().save(tmp_path / "base")).joinpath(".odistill").unlink()
     (base / "README.md").write_text(f"---\n{json.dumps(terms)}\n---\n")
-    for name in ("LICENSE", "tokenizer.model"):
+    for name in (names := ("LICENSE", "Notice.txt", "tokenizer.model")):
         (base / name).write_text(name)
     train("finetune", student=base, out=tmp_path / "run")
     folder = od.load(od.load(tmp_path / "run").save(tmp_path / "first")).save(tmp_path / "second")
     assert ModelCard.load(folder / "README.md").data.to_dict().items() >= terms.items()
-    assert all((folder / name).read_text() == name for name in ("LICENSE", "tokenizer.model"))
+    assert all((folder / name).read_text() == name for name in names)
 
 
 def test_a_long_answer_is_not_cut_here_or_in_the_cards_pipeline(tmp_path):

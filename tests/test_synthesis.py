@@ -84,6 +84,9 @@ def test_the_pool_is_rouge_l():
         "- One?\n- Two!",
         "Sure.\n\nQuestion 1: One?\n\n**Question 2:** Two!",
         "1. Question 1: One?\n2. **Q:** Two!",
+        "### 1. A title\nOne?\n\n**2. Another**\nTwo!",
+        "**1. One?** \n2. **Two!**\n   This shouts.",
+        "（1）**标题**：One? (Answer: so)\n（2）Two!",
         "好的：\n1.One?\n2、Two!",
         "Frage 1: One?\nAntwort 1: So.\nFrage 2: Two!",
         '1. **A title**\n   "One?"\n\n2. **Another:** Two!',
@@ -164,7 +167,7 @@ def test_check_warns_of_a_handful_of_prompts_gone_over_many_times():
 
 
 def test_a_refusal_and_an_answer_key_hold_no_prompts():
-    assert list_items(Reply("I'm sorry, but I can't help with that.")) == []
+    assert list_items(Reply("I'm sorry, but I can't help with that. You could:\n1. Ask a lawyer.")) == []
     assert list_items(Reply("1. One?\n2. Two!\n\nAnswers:\n1. So.\n2. Thus.\n3. An", truncated=True)) == [
         "One?",
         "Two!",

@@ -51,8 +51,8 @@ _ANSWER = (
 )
 _SYSTEM = (("system", "system_prompt"),)
 _CONTEXT = ("input", "context")  # as in Alpaca: these follow the prompt, after a blank line
-_STORY = ("passage", "body", "story", "article", "paragraph")  # these too, unless the prompt is named as a whole one
-_SERIES = r"((?:choice|option|op|ending|sol|answer|ans|candidate)_?|)([a-j]|\d)"  # choices in columns of their own
+_STORY = ("passage", "body", "story", "article", "paragraph", "premise", "sentence")  # unless the prompt is whole
+_SERIES = r"((?:choice|option|op|ending|sol|answer|ans|candidate|选项)_?|)([a-j]|\d)"  # choices in columns of their own
 _HISTORY, _CHOICES = ("history", "chat_history"), ("choice", "option")
 PROMPT_PARTS = (*_CONTEXT, *_STORY, *_HISTORY, *_CHOICES, "instance")
 
@@ -150,7 +150,7 @@ def _series(names: list[Any], answer: str) -> dict[str, Any]:
     "The columns that each hold one choice, by its label."
     stems = defaultdict[str, dict[str, Any]](dict)
     for name in names:
-        found = re.fullmatch(_SERIES, column_key(name))
+        found = re.fullmatch(_SERIES, re.sub(r"[()]", "", column_key(name)))
         if found and (found[1] or not str(name).islower() or re.fullmatch("[a-jA-J]", answer)):  # `a` may be any value
             stems[found[1]][found[2].upper()] = name
     runs = (dict(sorted(each.items())) for each in stems.values() if len(each) > 1)
@@ -185,7 +185,8 @@ class RowParts:
 def _join_prompt(parts: RowParts, whole: bool) -> None:
     "Move what belongs to the prompt out of the unread columns. One of an unknown shape stays among them."
     [asked], history = parts.turns, []
-    if series := {} if whole else _series(parts.unread, parts.answer.content if parts.answer else ""):
+    answer = parts.answer.content if parts.answer else ""
+    if (series := _series(parts.unread, answer)) and (answer in series or not whole):
         parts.choices = _choices({label: parts.fields[name] for label, name in series.items()})
         parts.unread = [name for name in parts.unread if name not in series.values()]
     for name in list(parts.unread):
@@ -210,13 +211,17 @@ def _join_prompt(parts: RowParts, whole: bool) -> None:
 
 
 _ASIDE = r"rationale|explanation|rejected|hint|note|comment|document|reasoning|thinking|title|source|grown_from"
+_ASIDE += r"|tag|keyword|categor|meta|label|reward|^id$|_id$"
 
 
 def _may_be_asked(name: Any, value: Any, question: str, before_answer: bool) -> bool:
     "Whether a column that nothing has claimed looks like a part of the question."
     if column_key(name) in PROMPT_PARTS:
         return True
-    prose = isinstance(value, str) and size(value) >= 5 and value not in question
+    text = " ".join(
+        map(str, value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else [value])
+    )
+    prose = size(re.sub(r"[\W\d_]+", " ", text) if " " in text else text) >= 5 and text not in question
     return prose and before_answer and not (is_answer_column(name) or re.search(_ASIDE, column_key(name)))
 
 # %% ../../nbs/api/data/columns.ipynb #d98a1dff
@@ -253,7 +258,7 @@ def _answer(value: Any, parts: RowParts) -> Turn | None:
         value = value[0]
     if isinstance(value, Mapping) and value.keys() & {"role", "from"} and _is_turn(value):
         return as_turn(value)
-    if isinstance(value, Mapping) and "answer_start" not in value:  # SQuAD's object only wraps its answers
+    if isinstance(value, Mapping) and not {"answer_start", "aliases"} & value.keys():  # SQuAD and TriviaQA wrap theirs
         return Turn("assistant", as_text(object_text(value))) if value else None
     if isinstance(value, Mapping) or (isinstance(value, list) and not all(isinstance(x, Mapping) for x in value)):
         raise OdistillError(
@@ -317,7 +322,7 @@ def take_apart(whole: Mapping[Any, Any], prompt_column: str | None, answer_colum
     if prompt_column is None:
         if len(parts.turns) == 1 and isinstance(turns_in(value), str):
             _join_prompt(parts, complete := column_key(prompt) == "prompt")
-            earlier = list(whole)[: list(whole).index(answer if answer in whole else prompt)]
+            earlier = list(whole)[: list(whole).index(answer) if answer in whole else None]
             question = parts.turns[-1].content
             parts.unclear = [
                 name
@@ -342,6 +347,8 @@ def take_apart(whole: Mapping[Any, Any], prompt_column: str | None, answer_colum
                 parts.answer = parts.answer._replace(rejected=True)
             elif answer_column is None and not re.fullmatch(r"(?i)no|false", parts.answer.content):
                 parts.marked = name
+        elif column_key(name) == "label" and str(row[name]) == "0" and column_key(answer) == "completion":
+            parts.marked = None if answer_column else name
     if recorded and parts.answer and str(row["truncated"]).lower() == "true" and not row.get("whole"):
         parts.answer = parts.answer._replace(rejected=True)
     if recorded and not parts.answer:

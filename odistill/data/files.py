@@ -156,10 +156,10 @@ def append_lines(path: Path, rows: Iterable[Any]) -> None:
 
 
 def safe_place(kind: str) -> Path:
-    "A new file's name in your data folder, for paid work that was given no `out`."
+    "A new name in your data folder, for paid work that was given no `out`."
     with writing(home := user_data_path("odistill", appauthor=False) / kind):
         home.mkdir(0o700, parents=True, exist_ok=True)
-    return home / f"{datetime.now():%Y-%m-%d-%H%M%S}-{uuid4().hex[:4]}.jsonl"
+    return home / f"{datetime.now():%Y-%m-%d-%H%M%S}-{uuid4().hex[:4]}"
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -61,7 +61,8 @@ def read_json(path: Path, layout: Layout) -> Rows:
     'The rows of a JSON or JSON Lines file. A lone array, bare or as in `{"data": [...]}`, is the list of rows.'
     rows = list(json_values(unfenced(path, layout.encoding), str(path)))
     whole = rows[0][1] if len(rows) == 1 else None
-    if isinstance(whole, dict) and not any(column_key(key) in layout.known for key in whole):
+    plural = isinstance(whole, dict) and [key.casefold() for key in whole] in (["prompts"], ["questions"])
+    if isinstance(whole, dict) and (plural or not any(column_key(key) in layout.known for key in whole)):
         lists = [value for value in whole.values() if isinstance(value, list)]
         whole = lists[0] if len(lists) == 1 else None
     return numbered(whole, str(path)) if isinstance(whole, list) else rows

@@ -35,8 +35,9 @@ def _places(part: Sequence[str], whole: list[str]) -> list[range]:
 
 def contains(reference: list[str], answer: list[str], longer: Iterable[Sequence[str]] = ()) -> float:
     "1 if the reference's words stand together, in order, in the answer, and not inside one of the `longer` labels."
-    taken = [span for label in longer if len(label) > len(reference) for span in _places(label, answer)]
-    return float(any(not any(at[0] in span and at[-1] in span for span in taken) for at in _places(reference, answer)))
+    labels = {tuple(label) for label in longer if len(label) > len(reference) and _places(reference, list(label))}
+    taken = {at for label in labels for span in _places(label, answer) for at in span[: len(span) - len(reference) + 1]}
+    return float(any(span[0] not in taken for span in _places(reference, answer)))
 
 
 def f1(reference: list[str], answer: list[str]) -> float:
@@ -65,7 +66,7 @@ def _by_label(examples: Iterable[Example]) -> Scorer:
     return lambda example, text: float(stated(_said(text), labels) == {as_label(_said(example.answer))})
 
 
-_DENIALS = (["not"], ["not", "a"], ["not", "the"], ["t"], ["never"])  # "t" is the end of "isn't"
+_DENIALS = (["not"], ["not", "a"], ["not", "the"], ["t"], ["never"], ["不"], ["不", "是"])  # "t" is the end of "isn't"
 
 
 def _by_words(name: str, examples: Iterable[Example]) -> Scorer:
@@ -143,7 +144,9 @@ def _kind(reference: str) -> str:
     ending = re.search(rf"(?:^|{before}|=)-?[$€£¥*]*(?!0\d){VALUE}[\s.!%$*)]*$", reference[-80:].lower())
     if (ending or "\\boxed{" in reference) and final_number(reference) is not None:
         return "number"
-    return "maths" if re.search(r"\\boxed|\\frac|\\sqrt|\d ?= ?[$<-]*\d", reference) else "text"
+    worked = r"\\boxed|\\frac|\\sqrt|\d ?= ?[$<-]*\d|(?i:answer)(?: is|:) \(?[A-J]\W*$"
+    counted = size(reference) > SHORT_REFERENCE and len(re.findall(NUMBER, reference)) > 2
+    return "maths" if counted or re.search(worked, reference) else "text"
 
 
 def _default(examples: Sequence[Example], others: Sequence[Example]) -> str:
@@ -154,8 +157,10 @@ def _default(examples: Sequence[Example], others: Sequence[Example]) -> str:
     if set(kinds) == {"number"}:
         return "number"
     known = references + [_said(row.answer).strip() for row in others if row.answer]
-    repeated = len(set(known)) <= len(known) / 2 and not any(re.search(r"[\n.!?。]$", text) for text in known)
-    typical = all(re.fullmatch(r"(?i)[a-z]|yes|no|true|false|\w+_[\w?]+", text) for text in references)
+    repeated = len(set(known)) <= len(known) / 2 and not any(
+        size(text) > SHORT_REFERENCE and text[-1] in ".!?。" for text in known
+    )
+    typical = all(re.fullmatch(r"(?i)\(?(?:[a-z]|yes|no|true|false|\w+_[\w?]+)[).]?", text) for text in references)
     quoted = sum(text in row.prompt for text, row in zip(references, examples, strict=True)) > half
     listed = sum(text in examples[0].prompt for text in set(references)) > max(1, len(set(references)) / 2)
     if "maths" not in kinds and (typical or (repeated and (listed or not quoted))):  # a fact in its prompt is no label
@@ -166,8 +171,8 @@ def _default(examples: Sequence[Example], others: Sequence[Example]) -> str:
         odd = next(at for at, kind in enumerate(kinds) if kind != "number")
         raise OdistillError(
             f"The references work out results, but not all of them end in a plain number: see {references[odd][-60:]!r}"
-            f", for {examples[odd].prompt!r:.60}. Leave such rows out; or give score a function (example, text), or "
-            '"number" if the last number of each is its result.'
+            f", for {examples[odd].prompt!r:.60}. Leave such rows out; or give score a function (example, text), "
+            '"number" if the last number of each is its result, or "f1" if shared words will do.'
         )
     return "f1"
 

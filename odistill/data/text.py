@@ -16,7 +16,8 @@ from fractions import Fraction
 _MARKS = "".join(mark for mark in map(chr, range(0x300, 0x2000)) if unicodedata.category(mark).startswith("M"))
 _UNSPACED = "\u0e00-\u0eff\u0f40-\u0fbc\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, Tibetan, Burmese and Khmer
 _UNSPACED += "\u3040-\u30fa\u3400-\u9fff\uac00-\ud7a3"  # kana, Han and Hangul
-NUMBER = r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*(?:e[-+]?\d{1,3}(?!\w))?"
+_SIGN = rf"(?:(?<![^\W{_UNSPACED}])-)?"
+NUMBER = _SIGN + r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*(?:e[-+]?\d{1,3}(?!\w))?"
 _NAME = r"\b[a-z]{1,2}(?:\+\+?|#|-)(?![\w+#(-])"
 _WORD = re.compile(rf"({NUMBER})|({_NAME}|[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{_MARKS}])+)|([^\w\s`|~^])")
 
@@ -49,16 +50,18 @@ def size(text: str) -> float:
 
 # %% ../../nbs/api/data/text.ipynb #8529d5cd
 _POWER = r"\s*\^\s*[{(]?([-+]?\d{1,3})(?![\d/]|\.\d)[})]?"
-VALUE = rf"((?<![\d,])-?\d+,\d\d?(?!,?\d)|{NUMBER})(?: (\d+)/(\d+)|/({NUMBER})|{_POWER})?(?:\s*[x×*·]\s*10{_POWER})?"
+_CONTINENTAL = r"(?<![\d,])-?(?:0,\d+|\d+,\d\d?|\d{1,3}(?: \d{3})+)(?!,?\d|/)"  # a decimal comma, or spaced thousands
+VALUE = rf"({_CONTINENTAL}|{NUMBER})(?: (\d+)/(\d+)|/({NUMBER})|{_POWER})?(?:\s*[x×*·]\s*10{_POWER})?"
 _SPELLINGS = {
-    r"\\?[$€£¥]|\\[!,]|\^\{?\\circ\}?": "",
+    r"\\?[$€£¥]|\\[!,]|\^\{?\\circ\}?|(?<=\d) out of \d+": "",
     r"\{,\}": ",",
     r"\\(?:times|cdot)": "×",
-    r"\\(?:text\w*|mathrm|mathbf)\{([^{}]*)\}": r"\1",
+    r"\\(?:text\w*|mathrm|mathbf)\{([^{}]*)\}": r" \1",
     rf"(?<=[a-z]){_POWER}": "",  # a unit's
     r"(\d) ?(?=\\[dt]?frac)": r"\1 ",
     r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))": r"\1\2/\3\4",
     r"\u2044": "/",
+    r"(^|[={]|\bis) *- (?=\d)": r"\1 -",
 }
 
 
@@ -67,20 +70,21 @@ def final_number(text: str) -> Fraction | None:
     text = _plain(re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", re.sub(r"[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", text)))
     for spelling, plain in _SPELLINGS.items():
         text = re.sub(spelling, plain, text)
-    if marked := re.findall(r"(?m)^#### *(?!\d+[.)] \w)(-?\.?\d.*)", text):
+    if marked := re.findall(r"(?m)^#### *(?!\d+[.)] \S)(-?\.?\d.*)", text):
         found = re.match(VALUE, marked[-1])
     elif marked := re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text):
-        found = re.fullmatch(rf"\s*(?:\w ?= ?)?{VALUE}(?:\\?%|(?:\\? |~)[^\d\\]*)?", marked[-1])
+        found = re.fullmatch(rf"\s*(?:\w ?= ?)?{VALUE}(?:\\?%|(?:\\? |~|[{_UNSPACED}])[^\d\\]*)?", marked[-1])
     else:
-        *_, found = None, *re.finditer(VALUE, text)
+        said = [*re.finditer(rf"(?m)\banswer(?: is|:)[ :*]*{VALUE}[ .*]*$", text)]  # a check may follow it
+        found = next(reversed(said or [*re.finditer(VALUE, text)]), None)
         before, after = (text[: found.start()][-9:], text[found.end() :]) if found else ("", "")
-        if re.search(r"(?:\\sqrt|√|\^|\}|\bnot )[{(]?$", before) or re.match(r" ?(?:\\sqrt|√|\\pi|π|\^)", after):
+        if re.search(r"(?:sqrt|√|[\^}/]|\bnot )[{(]?$", before) or re.match(r" ?(?:\\sqrt|√|\\pi|π|\^)", after):
             return None
     if found is None:
         return None
     whole, top, bottom, divisor, power, tens = found.groups()
     with suppress(ValueError, ZeroDivisionError):
-        value = Fraction(re.sub(r",(?=\d\d?$)", ".", whole).replace(",", ""))
+        value = Fraction(re.sub("[, ]", "", re.sub(r"(?<=\b0),|,(?=\d\d?$)", ".", whole)))
         value = (abs(value) + Fraction(int(top or 0), int(bottom or 1))) ** int(power or 1) * (
             -1 if whole[0] == "-" else 1
         )
@@ -88,9 +92,14 @@ def final_number(text: str) -> Fraction | None:
     return None
 
 # %% ../../nbs/api/data/text.ipynb #ccc8c51d
-_SUBJECT = r"(?:the|my) (?:(?:correct|right|final|best) )?\w+|answer|it|this|that"
-_OPENING = rf"(?i)^.*(?:[:：]|\\boxed)|^\W*(?:{_SUBJECT})(?: is|['’]s)\b"
-_FRAME = re.compile(rf"{_OPENING}|\b(?:option|choice) (?=\W?\w\b)|(?:입니다|이에요|예요|です)\W*$")
+_SUBJECT = r"(?:the|my) (?:(?:correct|right|final|best) )?\w+|it|this|that"
+_OPENING = (
+    rf"^(?!.*\b(?:not|incorrect|wrong)\b.*:).*[:：]|^\W*(?:{_SUBJECT})(?: is|['’]s)\b|\b(?:option|choice) (?=\W?\w\b)"
+)
+_FRAME = re.compile(rf"(?i){_OPENING}|(?: is (?:correct|right)|입니다|이에요|예요|です)\W*$")
+_ANSWER = r"(?<!wrong )\b(?:answer|antwort|respuesta|réponse|ответ)\**(?: (?:is|ist|es|est)\b| ?:)|答案[是为：]|정답은"
+_FINAL = re.compile(rf"(?i)(?:{_ANSWER}|<answer>|\\boxed(?:\{{\\text\w*)?)[\s:*]*([^\n<]+)")
+_CLAUSE = r"\n|[.!)][*_]*\s|。| [-–—] | (?=\(\w\w)|(?<=^[A-Z])[.:]"
 
 
 def as_label(text: str) -> str:
@@ -100,10 +109,18 @@ def as_label(text: str) -> str:
 
 def stated(text: str, labels: Collection[str]) -> set[str]:
     "Those of `labels`, each from `as_label`, that `text` states."
-    if (whole := as_label(text)) in labels:
-        return {whole}
-    clauses = re.split(r"\n|[.!)][*_]*\s|。| [-–—] | (?=\(\w\w)", text)
-    found = {as_label(each) for clause in clauses for each in (clause, _FRAME.sub("", clause))}
-    if (first := as_label(_FRAME.sub("", text.partition(",")[0]))) in labels:
-        found |= {first} if all(label in first or f" {label} " not in f" {whole} " for label in labels) else set()
-    return {label for label in found if label in labels}
+    if as_label(text) in labels:
+        return {as_label(text)}
+    for part in [*_FINAL.findall(text)[-1:], text.strip()]:
+        found = {as_label(each) for clause in re.split(_CLAUSE, part) for each in (clause, _FRAME.sub("", clause))}
+        first, whole = (
+            as_label(_FRAME.sub("", re.split(r"(?i),|(?<=^yes) |(?<=^no) (?=it|there)", part)[0])),
+            as_label(part),
+        )
+        if first in labels and all(
+            f" {label} " in f" {first} " or f" {label} " not in f" {whole} " for label in labels
+        ):
+            found.add(first)
+        if found := {label for label in found if label in labels}:
+            break
+    return found

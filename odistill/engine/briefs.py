@@ -53,21 +53,25 @@ class Brief:
         return f"{text}Continue the list with {self.asked} more, {span}. Make each one different.", source
 
 # %% ../../nbs/api/engine/briefs.ipynb #048354c1
-_NUMBERED = r"(?m)^[^\w\n]{0,5}([^\W\d]{0,12}) ?(\d{1,3})(?:[.):](?!\d)|[、．：])(?:\*\*(?=\s))?"
-_TITLE = (
-    r"^(?:\*\*[^*\n?？]*(?::\*\*|\*\*(?= *[-–—:\n]))[-–—: ]*|(?:Q|Question|Example|Message|Prompt) ?\d*: )\s*(?=\S)"
-)
+_NUMBERED = r"(?m)^[^\w\n]{0,7}([^\W\d]{0,12}) ?(\d{1,3})(?:[.):](?!\d)|[、．：）])(?:\*\*(?=\s))?"
+_BOLD = r"\*\*[^*\n]*[^*\n?？.!。](?:[:：]\*\*|\*\*(?= *[-–—:：\n]))[-–—:： ]*"
+_TITLE = rf"^(?:{_BOLD}|(?:Q|Question|Example|Message|Prompt) ?\d*: )"
+_DECLINED = r"(?i)\b(?:I|we) (?:can['’]t|cannot|won['’]t|am unable|am not able)|['’]m (?:sorry|unable)"
 
 
 def _cut(text: str) -> tuple[list[str], bool]:
     "The items of the first list in `text`, and whether the last of them runs to its end."
     marks = list(re.finditer(_NUMBERED, text)) or list(re.finditer(r"(?m)^ *[-*•] +()()", text))
-    items, last, open_ended = [], -1, False
+    items, last, open_ended = list[str](), -1, False
     for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(text)], strict=False):
-        if mark[2] and int(mark[2]) <= last and mark[1] == marks[0][1]:
+        if re.search(_DECLINED, text[: marks[0].start()]) or (
+            mark[2] and int(mark[2]) <= last and mark[1] == marks[0][1]
+        ):
             break
         if not mark[2] or int(mark[2]) > last:
-            items.append(text[mark.end() : end].strip())
+            line, _, rest = text[mark.end() : end].strip().partition("\n")
+            heading = "#" in mark[0] or mark[0].count("**") == 1  # the mark is inside it
+            items.append((f"**{line.strip('* ')}**" if heading else line) + "\n" + rest)
             last, open_ended = int(mark[2] or -1), end == len(text)
     return items, open_ended
 
@@ -75,10 +79,11 @@ def _cut(text: str) -> tuple[list[str], bool]:
 def list_items(reply: Reply, lines: bool = False) -> list[str]:
     "The prompts in a reply. With `lines`, one may have several."
     items, open_ended = _cut(reply.split()[1])
-    items = [re.sub(_TITLE, "", item) for item in items]
+    items = [re.sub(_TITLE + r"\s*(?=\S)", "", item).strip() for item in items]
     if lines and items:
         items[-1] = items[-1].partition("\n\n")[0]
-    items = [item if lines else item.partition("\n")[0].strip() for item in items]
+    items = [item if lines else re.sub(r",\n\s*", ", ", item).partition("\n")[0] for item in items]
+    items = [re.sub(r"(?<=\?) *\(?Answer: .*", "", item).strip() for item in items]
     wrapped = r'(?s)\*\*([^*]*)\*\*|"([^"]*)"|“([^“]*)”'
     items = [found[found.lastindex or 0] if (found := re.fullmatch(wrapped, item)) else item for item in items]
     return [item.strip() for item in items[: -1 if reply.truncated and open_ended else None] if item.strip()]

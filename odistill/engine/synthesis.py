@@ -203,7 +203,7 @@ def synthesize(
     briefs, writer = _briefs(given, about and about.strip(), passages, seed), as_teacher(teacher).without_note()
     texts, path = (
         [row.prompt for row in given],
-        Path(out).expanduser() if out else None if writer.outline else files.safe_place("prompts"),
+        Path(out).expanduser() if out else None if writer.outline else files.safe_place("prompts") / "prompts.jsonl",
     )
     limit = max_tokens or (
         max(192, briefs["train"].asked * max(map(len, ["", *texts])) // 2) if writer.outline else None

@@ -8,13 +8,16 @@ __all__ = ['write_model', 'save_model']
 # %% ../../nbs/api/llm/saving.ipynb #6ed05b75
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from huggingface_hub import list_repo_files
 from transformers import GenerationConfig
 
 from ..data import files
@@ -29,16 +32,22 @@ if TYPE_CHECKING:
     from odistill.llm.models import Model
 
 # %% ../../nbs/api/llm/saving.ipynb #2c60cd20
-_COMPANIONS = ("tokenizer.model", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
+@cache
+def _hub_files(name: str, revision: str | None) -> list[str]:
+    with suppress(Exception):  # whatever keeps the list away must not stop a save
+        return list_repo_files(name, revision=revision)
+    return ["tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"]  # the cache may have these
 
 
 def _copy_companions(model: "Model", folder: Path) -> None:
     place, origin = model.tokenizer.name_or_path, model.origin
-    for name in _COMPANIONS if place else ():
+    revision = origin.revision if origin and origin.name == place else None
+    for name in os.listdir(place) if os.path.isdir(place) else _hub_files(place, revision) if place else ():
         found = None
-        with suppress(OSError, ValueError):  # its folder may be gone
-            found = fetch(place, name, origin.revision if origin and origin.name == place else None)
-        if found and not (folder / name).exists():
+        if re.fullmatch(r"(?i)tokenizer\.model|(?:licen[cs]e|notice|use_policy)[\w.-]*", name):
+            with suppress(OSError, ValueError):  # its folder may be gone
+                found = fetch(place, name, revision)
+        if found and found.is_file() and not (folder / name).exists():
             shutil.copyfile(found, folder / name)
 
 
@@ -72,7 +81,9 @@ def write_model(model: "Model", folder: Path, dtype: torch.dtype, adapter: bool)
         files.open_to_others(weights)
 
 # %% ../../nbs/api/llm/saving.ipynb #f5ec8e8f
-_WEIGHTS, _TEXTS, _LOCK = "model*.safetensors*", ("README.md", "Modelfile"), f"{MARKER}.lock"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
+_CONFIGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_TEXTS, _LOCK = ("README.md", "Modelfile"), f"{MARKER}.lock"
 
 
 def _digests(paths: Iterable[Path]) -> dict[str, str]:
@@ -85,7 +96,7 @@ def _digests(paths: Iterable[Path]) -> dict[str, str]:
 
 def _ours(folder: Path, there: dict[str, str]) -> dict[str, str]:
     written = read_marker(folder).get("written", {})
-    unlisted = () if "config.json" in written else (_WEIGHTS, "*config.json", "tokenizer*", "chat_template.jinja")
+    unlisted = () if "config.json" in written else (*_WEIGHTS, *_CONFIGS)
     return {name: it for name, it in there.items() if it == written.get(name) or any(map(Path(name).match, unlisted))}
 
 
@@ -100,7 +111,7 @@ def _settle(draft: Path, folder: Path, there: dict[str, str], ours: dict[str, st
         warn(f"{folder / name} has your changes, so it is kept as it is. Delete it to get one for the new weights.")
         files.remove(draft / name)
         del new[name]
-    changed = any(there.get(name) != it for name, it in new.items() if Path(name).match(_WEIGHTS))
+    changed = any(there.get(name) != it for name, it in new.items() if any(map(Path(name).match, _WEIGHTS)))
     if changed and (stale := [name for name in there if name.endswith(".gguf") and name not in new]):
         fix = "Give gguf to replace it, move it away" if stale[0] in ours else "Move it away"
         raise OdistillError(

@@ -30,7 +30,7 @@ from ..methods import METHODS
 from ..settings import Settings, make_settings
 from ..showing import Shown, show
 from ..teachers.server import Served
-from ..train.answers import refuse_strangers
+from ..train.answers import borrowed_answers
 from ..train.claims import BUSY, decide
 from ..train.cost import PRICES, Cost, Memory, estimate_cost, estimate_memory
 from ..train.identity import call_inputs, run_inputs
@@ -110,7 +110,7 @@ def _try_folders(plan: Plan) -> None:
     "Refuse `out` and `answers` as the call would. Weights are loaded only to compare them with a stored run's."
     out, stored = out_folder(plan.given), plan.given.answers is not None
     if out:
-        nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+        nearest = next(folder for folder in (out, *out.parents) if os.path.lexists(folder))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise OdistillError(
                 f"Cannot write {out}, since {nearest} is not a folder that you can write to. Give another out."
@@ -119,9 +119,10 @@ def _try_folders(plan: Plan) -> None:
             known = (header_in(out) or {}).get("inputs", {}) | call_inputs(plan)
             stored |= decide(plan, out, known) not in ("new", "replace")
     if stored:
-        inputs = run_inputs(plan, *load_models(plan))
-        if not out or decide(plan, out, inputs) in ("new", "replace"):
-            refuse_strangers(plan, inputs)
+        teacher, student = load_models(plan)
+        afresh = not out or decide(plan, out, run_inputs(plan, teacher, student)) in ("new", "replace")
+        if teacher and afresh:
+            borrowed_answers(plan, teacher, set())
 
 
 def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: Callable[[Plan], Probe] | None) -> None:
@@ -131,7 +132,7 @@ def _examine(report: Report, plan: Plan, prices: Mapping[str, float], measure: C
     report._add(advice(plan))
     report.plan = plan
     with report._catching():
-        if report.ok:
+        if report.ok and plan.examples:
             _try_folders(plan)
         if isinstance(plan.taught_by, Served) and plan.method.teacher_reads and report.ok:
             plan.taught_by.rehearse()

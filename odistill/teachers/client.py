@@ -59,6 +59,8 @@ def _count(given: Any, *names: str) -> float | None:
 def read_usage(given: Any, prices: Mapping[str, float]) -> dict[str, float]:
     "The tokens that a reply counts, and their cost if it is known."
     read, written = _count(given, "prompt_tokens", "input_tokens"), _count(given, "completion_tokens", "output_tokens")
+    if read is not None and (cached := _count(given, "cache_read_input_tokens") or 0) > read:
+        read += cached
     if read is not None and (total := _count(given, "total_tokens")):
         written = max(written or 0, total - read)
     usage = {"input": read, "output": written, "cost": _count(given, "cost")}

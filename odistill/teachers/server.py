@@ -8,6 +8,7 @@ __all__ = ['UNNAMED', 'read_completion', 'Served', 'connect']
 # %% ../../nbs/api/teachers/server.ipynb #c9e53979
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,6 @@ import numpy as np
 
 from ..data.examples import Conversation, Messages, Prompts, as_example, asked_about
 from ..data.run_files import digest
-from ..data.text import size
 from ..data.turns import REASONING
 from ..data.usage import total_usage
 from ..engine.clock import phase
@@ -69,6 +69,8 @@ def read_completion(body: Any) -> Reply | None:
 
 # %% ../../nbs/api/teachers/server.ipynb #1277e830
 _INSTEAD = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None}  # for an option that is refused
+_UNSUPPORTED = r"(?i)support|deprecat|permit|allow|unknown|unrecogni|instead"
+_TOKEN = r"[\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\W\d_]{1,12}|\d{1,3}"  # seldom does a tokenizer join two of these
 UNNAMED = "default"  # stands for a server's only model
 
 
@@ -109,7 +111,10 @@ class Served(Teacher):
         return self.with_note()
 
     def identity(self) -> dict[str, Any]:
-        return {
+        behind = {}
+        with suppress(OdistillError):  # a finished run opens while its server is down
+            behind = {"teacher behind the address": self._model()} if self.name == UNNAMED else {}
+        return behind | {
             "teacher model": self.name,
             "teacher url": self.client.address,
             "the teacher's request options": digest(self.options),
@@ -155,10 +160,9 @@ class Served(Teacher):
         while True:
             body = {key: value for name, value in request.items() if (key := instead.get(name, name))}
             response = await self.client.post("/chat/completions", body, trial)
-            refused = [
-                name for name in _INSTEAD if name in body and (_INSTEAD[name] or name) in self.client.quote(response)
-            ]
-            if response.status not in (400, 422) or not refused:
+            said = self.client.quote(response) if response.status in (400, 422) else ""
+            refused = [name for name in _INSTEAD if name in body and name in said and name not in str(body["messages"])]
+            if not (refused and re.search(_UNSUPPORTED, said)):
                 return response
             instead |= {name: _INSTEAD[name] for name in refused}
 
@@ -167,7 +171,7 @@ class Served(Teacher):
         if tries[0].ok and read_completion(tries[0].body) is None:
             tries.append(await self._post(request))
         last = tries[-1]
-        if not last.ok and last.status not in REFUSALS:
+        if last.status not in (200, *REFUSALS) or not self.client.heard:
             raise self.client.failure(last)
         reply, read = read_completion(last.body), last.usage.get("input", math.inf)
         if reply is None:
@@ -177,7 +181,7 @@ class Served(Teacher):
             reply = Reply(
                 "", refused="it did not end normally" if last.ok else f"HTTP {last.status}: {self.client.quote(last)}"
             )
-        elif 256 <= read < 0.8 * sum(size(turn["content"]) for turn in request["messages"]):
+        elif 256 <= read < 0.8 * sum(len(re.findall(_TOKEN, turn["content"])) for turn in request["messages"]):
             reply = Reply("", refused=f"the server read only {read:,} tokens of the prompt")
         return reply._replace(usage=total_usage(each.usage for each in tries) or None)
 
@@ -246,6 +250,7 @@ def _refuse_arguments(model: Any, concurrency: Any, prices: Any, options: Mappin
     )
     ours = ", ".join(options.keys() & {"messages", "stream", "n"})
     mistakes = {
+        "Give headers as extra_headers, which are never stored.": "headers" in options,
         "Give the model's name on the server, as text.": not (isinstance(model, str) and model),
         f"concurrency is {concurrency!r}. Give a whole number, 1 or more.": not isinstance(concurrency, Integral)
         or int(concurrency) < 1,

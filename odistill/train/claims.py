@@ -85,7 +85,8 @@ def _inherited(folder: Folder, teacher: Teacher) -> list[Record]:
     by_item: dict[int, Record] = {}
     for source in (source for source in (folder.path, folder.path / WAITING) if (source / "run.json").is_file()):
         changed, unknown = teacher_differences(header := read_header(source), folder.inputs)
-        if not changed and (carried := carry_over(folder.plan, teacher, _recorded(source), header["settings"])):
+        rows = [] if changed else [row for row in _recorded(source) if not row.get("earlier_teacher")]
+        if carried := carry_over(folder.plan, teacher, rows, header["settings"]):
             _doubt(unknown, "Recorded answers are used again", f"delete {source / ANSWERS} first")
             by_item |= {row["index"]: row for row in carried}
     return list(by_item.values())

@@ -84,6 +84,8 @@ def differences(header: dict[str, Any], inputs: dict[str, Any]) -> tuple[dict[st
     for name in before | inputs:
         absent = ABSENT.get(name, SETTINGS[name].default) if name in SETTINGS and name in inputs else None
         was, now = before.get(name, absent), inputs.get(name)
+        if name == "teacher behind the address" and None in (was, now):  # known only while its server is up
+            continue
         if isinstance(now, Weights | Function | _Columns):
             found = now.compare(was, header.get("details", {}).get(name))
         else:

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..data import files
 from ..data.examples import Messages
-from ..data.run_files import student_in
+from ..data.run_files import ANSWERS, student_in
 from ..engine.sampling import Reply
 from ..engine.teachers import Teacher
 from ..errors import OdistillError, warn
@@ -29,7 +28,7 @@ from .checkpoints import restore_checkpoint
 from .claims import claim
 from .folders import Folder, Saver
 from .hooks import Hook, Record, make_hooks
-from .identity import kept_settings, run_inputs
+from .identity import kept_settings, run_inputs, teacher_inputs
 from .inputs import earlier_run, out_folder
 from .learner import Learner
 from .loop import Trainer, loop, make_trainer
@@ -93,19 +92,29 @@ def _announcement(plan: Plan) -> str:
 
 # %% ../../nbs/api/train/training.ipynb #1e658dd6
 @contextmanager
-def _recording(plan: Plan, team: Team, saver: Saver | None) -> Iterator[Recorder]:
-    "Answers go to the run's folder. With none, those that may have been paid for still go to a file."
-    if saver or plan.teacher or not (plan.teacher_writes and team.leads):
+def _recording(plan: Plan, run: Run, teacher: Teacher | None, saver: Saver | None, leads: bool) -> Iterator[Recorder]:
+    "Answers go to the run's folder. With none, those that may have been paid for still go to one."
+    if saver or not teacher or teacher.outline or not (plan.teacher_writes and leads):
         yield saver.answered if saver else None
         return
-    file = files.safe_place("answers")
-    told = f"The teacher's answers are kept in {file}. Give that as answers, and they are not asked for again."
+    folder = Folder(files.safe_place("answers"), plan, run, teacher_inputs(plan, teacher))
+    told = f"The teacher's answers are kept in {folder.path}. Give that as answers, and they are not asked for again."
+
+    def record(rows: list[Record]) -> None:
+        if folder.header is None:
+            folder.write_header()
+        files.append_lines(folder.path / ANSWERS, rows)
+
     try:
-        yield partial(files.append_lines, file)
+        yield record
     except Exception as error:
-        error.add_note(told) if file.exists() else None
+        if folder.header:
+            error.add_note(told)
         raise
-    if file.exists() and plan.settings.progress:
+    finally:
+        if folder.header:
+            folder.write_header()  # which now knows what a function changed as it worked
+    if folder.header and plan.settings.progress:
         print(told.replace(str(Path.home()), "~"))
 
 
@@ -205,7 +214,7 @@ def train(plan: Plan) -> Run:
             _restore(plan, trainer, run, out, rescore=found == "rescore")
         saver = Saver(folder, learner, waiting=found == "replace") if folder else None
         hooks = make_hooks(plan, run, learner.student, teacher.grader if teacher else None, saver) if team.leads else []
-        with _recording(plan, team, saver) as record, _ending(hooks):
+        with _recording(plan, run, teacher, saver, team.leads) as record, _ending(hooks):
             if settings.progress and team.leads:
                 print(_announcement(plan))
             if teacher and plan.method.writer == "teacher":
