@@ -186,7 +186,7 @@ def _join_prompt(parts: RowParts, whole: bool) -> None:
     "Move what belongs to the prompt out of the unread columns. One of an unknown shape stays among them."
     [asked], history = parts.turns, []
     answer = parts.answer.content if parts.answer else ""
-    if (series := _series(parts.unread, answer)) and (answer in series or not whole):
+    if parts.unread and (series := _series(parts.unread, answer)) and (answer in series or not whole):
         parts.choices = _choices({label: parts.fields[name] for label, name in series.items()})
         parts.unread = [name for name in parts.unread if name not in series.values()]
     for name in list(parts.unread):
