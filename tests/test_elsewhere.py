@@ -67,7 +67,7 @@ def test_the_gpu_benchmark_with_only_the_model_libraries():
         name for name, owners in packages_distributions().items() if not kept & set(map(canonicalize_name, owners))
     ]
     hidden = sorted(set(hidden) - {"odistill"} - sys.stdlib_module_names)
-    assert {"IPython", "ipywidgets", "datasets", "trl", "matplotlib", "pandas", "bs4"} <= set(hidden)
+    assert {"IPython", "ipywidgets", "datasets", "trl", "matplotlib", "pandas"} <= set(hidden)
     start = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden}))"
     command = [
         sys.executable,

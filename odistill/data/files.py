@@ -19,7 +19,6 @@ from typing import Any
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
-from platformdirs import user_data_path
 from safetensors import SafetensorError
 
 from ..errors import OdistillError
@@ -157,6 +156,8 @@ def append_lines(path: Path, rows: Iterable[Any]) -> None:
 
 def safe_place(kind: str) -> Path:
     "A new name in your data folder, for paid work that was given no `out`."
+    from platformdirs import user_data_path
+
     with writing(home := user_data_path("odistill", appauthor=False) / kind):
         home.mkdir(0o700, parents=True, exist_ok=True)
     return home / f"{datetime.now():%Y-%m-%d-%H%M%S}-{uuid4().hex[:4]}"

@@ -17,13 +17,13 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
-import httpx2
-
 from ..data.usage import total_usage
 from ..errors import OdistillError
 
 # %% ../../nbs/api/teachers/client.ipynb #e6a66e4d
-def _address(url: Any) -> httpx2.URL:
+def _address(url: Any) -> Any:
+    import httpx2  # on use, so that training needs only the model libraries
+
     with suppress(httpx2.InvalidURL, AttributeError, TypeError):
         found = httpx2.URL(url.strip())
         if found.scheme in ("http", "https") and found.host and 0 < (found.port or 1) < 2**16 and not found.userinfo:
@@ -33,7 +33,7 @@ def _address(url: Any) -> httpx2.URL:
     )
 
 
-def _credentials(url: httpx2.URL, key: str | None) -> dict[str, str]:
+def _credentials(url: Any, key: str | None) -> dict[str, str]:
     "The headers that say who is asking."
     headers, home = dict[str, str](), None
     with suppress(OdistillError):
@@ -101,6 +101,8 @@ class Client:
     "The connection to one server. It takes its own keywords out of `options`."
 
     def __init__(self, url: Any, key: str | None, prices: Mapping[str, float], options: dict[str, Any]):
+        import httpx2
+
         self.timeout, self.retries = options.pop("timeout", 600), options.pop("max_retries", 8)
         if not (
             isinstance(self.retries, int)
@@ -125,6 +127,8 @@ class Client:
 
     async def send(self, path: str, body: dict[str, Any] | None = None) -> tuple[Response, float | None]:
         "One try, and for how many seconds the server asks us to wait. With no `body`, it is a quick look."
+        import httpx2
+
         try:
             async with asyncio.timeout(self.timeout if body else 10):
                 got = await self._http.request("POST" if body else "GET", self.address + path, json=body)

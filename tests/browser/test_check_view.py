@@ -43,7 +43,8 @@ def test_the_form_follows_its_controls(browser, lab, tmp_path):
     page.get_by_role("button", name="off_policy").click()
     expect(report).to_contain_text("teacher output 1.6k to 100k", timeout=patience)
     expect(page.get_by_text("max_practice_tokens")).to_be_hidden()
-    page.locator(".widget-slider", has_text="max_answer_tokens").get_by_role("slider").press("ArrowLeft")
+    for key in ("End", *["ArrowLeft"] * 3):
+        page.locator(".widget-slider", has_text="max_answer_tokens").get_by_role("slider").press(key)
     expect(call).to_contain_text("max_answer_tokens=512", timeout=patience)
     expect(report).to_contain_text("teacher output 1.6k to 51.2k", timeout=patience)
 
