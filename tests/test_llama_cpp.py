@@ -82,7 +82,7 @@ def test_each_family_has_the_same_ids_and_probabilities(case, tmp_path):
 
 @pytest.mark.parametrize("kind, tolerance", [("f16", 0.05), ("q8_0", 0.5)])
 def test_a_real_model_answers_and_stops_as_in_transformers(kind, tolerance, tmp_path):
-    model, prompts = od.load(SMALL), ["What is the capital of France?", "Say hello."]
+    model, prompts = od.load(SMALL, dtype="float32"), ["What is the capital of France?", "Say hello."]
     with llama_server(model.save(tmp_path, gguf=kind) / "model.gguf", "-c", "2048") as url:
         assert_same(model, url, tolerance)
         replies = od.connect("any", url=url).write(od.read_prompts(prompts), 64)
@@ -95,13 +95,15 @@ def test_the_whole_path_with_a_served_teacher(odistill, tmp_path, monkeypatch):
     """From a policy and a few examples, by the guides' commands."""
     monkeypatch.chdir(tmp_path)
     odistill(f"export {LARGE} teacher --gguf q8_0 --dtype bfloat16")
-    monkeypatch.setenv("OPENAI_API_KEY", "wrong")
+    monkeypatch.setenv("SMOL_KEY", "wrong")
     with llama_server(Path("teacher/model.gguf"), *ON_A_CPU, "--api-key", "sk-local-test") as url:
         policy = {"teacher_note_file": "sample:triage", "teacher_examples": "sample:triage"}
-        Path("job.json").write_text(json.dumps({"teacher": "smol", "teacher_url": url, **policy}))
+        Path("job.json").write_text(
+            json.dumps({"teacher": "smol", "teacher_url": url, "key_env": "127.0.0.1=SMOL_KEY", **policy})
+        )
         grow = "synthesize sample:triage --config job.json --count 24 --max-tokens 128"
         assert "refused the key" in odistill(grow, 1).err
-        monkeypatch.setenv("OPENAI_API_KEY", "sk-local-test")
+        monkeypatch.setenv("SMOL_KEY", "sk-local-test")
         odistill(grow)
         out = odistill(
             f"off-policy prompts.jsonl --config job.json --student {SMALL} --keep json --learning-rate 1e-3 --out run"

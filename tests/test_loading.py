@@ -20,7 +20,8 @@ from torch.testing import assert_close
 import odistill as od
 from odistill.engine.fast import memory
 from odistill.engine.fast.layers import recomputing
-from odistill.llm.adapters import fingerprint, trainable
+from odistill.llm.adapters import fingerprint, trainable, untrained_end
+from odistill.llm.pairs import pair
 
 pytestmark = pytest.mark.filterwarnings("ignore::odistill.errors.OdistillWarning")
 ROWS = [{"prompt": "6+7?", "answer": "13"}, {"prompt": "2+2?", "answer": "4"}]
@@ -284,10 +285,13 @@ def test_a_hub_that_asks_us_to_wait_is_not_a_missing_config(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_base_models_end_of_turn_token_is_told_from_a_trained_one():
+def test_a_real_base_model_learns_to_end_its_turn(tmp_path):
     base, tuned = (od.load(f"HuggingFaceTB/SmolLM2-135M{kind}") for kind in ("", "-Instruct"))
-    reports = [od.check(ROWS, teacher=tuned, student=student, method="off_policy") for student in (base, tuned)]
-    assert ["never trained" in str(report.warnings) for report in reports] == [True, False]
+    base = pair(tuned, base)[1]
+    assert (untrained_end(base), untrained_end(tuned)) == (base.chat.end_id, None)
+    run = od.finetune(ROWS, student=base, steps=24, batch_size=2, progress=False, out=tmp_path)
+    assert run.student.ask(ROWS, max_tokens=9) == od.load(tmp_path).ask(ROWS, max_tokens=9) == ["13", "4"]
+    assert (tmp_path / "student/adapter_model.safetensors").stat().st_size < 30e6
 
 
 def test_a_template_that_only_the_image_processor_has_is_used(tmp_path):

@@ -42,8 +42,8 @@ def work(folder, stop):
     for name, (method, options) in calls(folder).items():
         run = method(PROMPTS, **options, out=folder / name, resume=True)
         (folder / f"{name}-{os.environ['RANK']}.json").write_text(json.dumps(logits(run.student).tolist()))
-    for name in ("shared", f"own-{os.environ['RANK']}"):
-        run.student.save(folder / name)
+    for place in ("shared", f"own-{os.environ['RANK']}"):
+        run.student.save(folder / place)
     with pytest.raises(od.OdistillError, match="seed"):  # every process hears the refusal
         method(PROMPTS, **options, out=folder / name, seed=1)
 
