@@ -62,12 +62,13 @@ def _slider(name: str, start: Any) -> tuple[widgets.SelectionSlider, list[Any], 
 
 # %% ../../nbs/api/apps/form.ipynb #ca65f3f7
 def _opened(inputs: dict[str, Any]) -> dict[str, Any]:
-    opened, notes = dict(inputs), notes_of(inputs["teacher"])
-    for name, read in {
-        "prompts": partial(read_examples, notes=notes),
+    readers = {
+        "prompts": partial(read_examples, notes=notes_of(inputs["teacher"])),
         "teacher": describe,
         "student": describe,
-    }.items():
+    }
+    opened = {name: inputs[name] for name in readers}
+    for name, read in readers.items():
         with suppress(OdistillError):
             opened[name] = read(inputs[name])  # type: ignore[operator]
     return opened
@@ -79,7 +80,7 @@ def _stamp(value: Any) -> Any:
         if isinstance(value, str | Path):
             path = Path(value).expanduser()
             return [(file.stat().st_mtime_ns, file.stat().st_size) for file in [path, *path.glob("run.json")]]
-        if isinstance(value, list) or hasattr(value, "to_json") and hasattr(value, "iloc"):
+        if isinstance(value, list) or hasattr(value, "iloc"):
             return hash(pickle.dumps(value))
     return None
 
@@ -190,10 +191,7 @@ class SettingsForm(_Controls):
     def _reopen(self) -> bool:
         "Open the inputs if any has changed, and say so."
         if changed := (stamps := list(map(_stamp, self.inputs.values()))) != self._stamps:
-            self._stamps, self._opened = (
-                stamps,
-                _opened({name: self.inputs[name] for name in ("prompts", "teacher", "student")}),
-            )
+            self._stamps, self._opened = stamps, _opened(self.inputs)
             self._probes.clear()
         return changed
 

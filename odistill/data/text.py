@@ -18,7 +18,7 @@ _UNSPACED = "\u0e00-\u0eff\u0f40-\u0fbc\u1000-\u103f\u1780-\u17d3"  # Thai, Lao,
 _UNSPACED += "\u3040-\u30fa\u3400-\u9fff\uac00-\ud7a3"  # kana, Han and Hangul
 _SIGN = rf"(?:(?<![^\W{_UNSPACED}])-)?"
 NUMBER = _SIGN + r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*(?:e[-+]?\d{1,3}(?!\w))?"
-_NAME = r"\b[a-z]{1,2}(?:\+\+?|#|-)(?![\w+#(-])"
+_NAME = r"\b[a-z]{1,2}(?:\+\+?|#|-)(?![\w+#(-])"  # such as C++
 _WORD = re.compile(rf"({NUMBER})|({_NAME}|[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{_MARKS}])+)|([^\w\s`|~^])")
 
 
@@ -51,6 +51,7 @@ def size(text: str) -> float:
 # %% ../../nbs/api/data/text.ipynb #8529d5cd
 _POWER = r"\s*\^\s*[{(]?([-+]?\d{1,3})(?![\d/]|\.\d)[})]?"
 _CONTINENTAL = r"(?<![\d,])-?(?:0,\d+|\d+,\d\d?|\d{1,3}(?: \d{3})+)(?!,?\d|/)"  # a decimal comma, or spaced thousands
+# A number; then a fraction, a divisor or a power; then a power of ten.
 VALUE = rf"({_CONTINENTAL}|{NUMBER})(?: (\d+)/(\d+)|/({NUMBER})|{_POWER})?(?:\s*[x×*·]\s*10{_POWER})?"
 _SPELLINGS = {
     r"\\?[$€£¥]|\\[!,]|\^\{?\\circ\}?|(?<=\d) out of \d+": "",
@@ -85,9 +86,8 @@ def final_number(text: str) -> Fraction | None:
     whole, top, bottom, divisor, power, tens = found.groups()
     with suppress(ValueError, ZeroDivisionError):
         value = Fraction(re.sub("[, ]", "", re.sub(r"(?<=\b0),|,(?=\d\d?$)", ".", whole)))
-        value = (abs(value) + Fraction(int(top or 0), int(bottom or 1))) ** int(power or 1) * (
-            -1 if whole[0] == "-" else 1
-        )
+        value = (abs(value) + Fraction(int(top or 0), int(bottom or 1))) ** int(power or 1)
+        value = -value if whole[0] == "-" else value
         return value / Fraction((divisor or "1").replace(",", "")) * Fraction(10) ** int(tens or 0)
     return None
 
@@ -99,7 +99,8 @@ _OPENING = (
 _FRAME = re.compile(rf"(?i){_OPENING}|(?: is (?:correct|right)|입니다|이에요|예요|です)\W*$")
 _ANSWER = r"(?<!wrong )\b(?:answer|antwort|respuesta|réponse|ответ)\**(?: (?:is|ist|es|est)\b| ?:)|答案[是为：]|정답은"
 _FINAL = re.compile(rf"(?i)(?:{_ANSWER}|<answer>|\\boxed(?:\{{\\text\w*)?)[\s:*]*([^\n<]+)")
-_CLAUSE = r"\n|[.!)][*_]*\s|。| [-–—] | (?=\(\w\w)|(?<=^[A-Z])[.:]"
+_CLAUSE = r"\n|[.!)][*_]*\s|。| [-–—] | (?=\(\w\w)|(?<=^[A-Z])[.:]"  # what ends a sentence, or a choice's letter
+_FIRST = r"(?i),|(?<=^yes) |(?<=^no) (?=it|there)"  # what ends a label that leads
 
 
 def as_label(text: str) -> str:
@@ -113,13 +114,8 @@ def stated(text: str, labels: Collection[str]) -> set[str]:
         return {as_label(text)}
     for part in [*_FINAL.findall(text)[-1:], text.strip()]:
         found = {as_label(each) for clause in re.split(_CLAUSE, part) for each in (clause, _FRAME.sub("", clause))}
-        first, whole = (
-            as_label(_FRAME.sub("", re.split(r"(?i),|(?<=^yes) |(?<=^no) (?=it|there)", part)[0])),
-            as_label(part),
-        )
-        if first in labels and all(
-            f" {label} " in f" {first} " or f" {label} " not in f" {whole} " for label in labels
-        ):
+        first, whole = as_label(_FRAME.sub("", re.split(_FIRST, part)[0])), f" {as_label(part)} "
+        if first in labels and all(f" {it} " in f" {first} " for it in labels if f" {it} " in whole):
             found.add(first)
         if found := {label for label in found if label in labels}:
             break

@@ -62,11 +62,11 @@ _DECLINED = r"(?i)\b(?:I|we) (?:can['’]t|cannot|won['’]t|am unable|am not ab
 def _cut(text: str) -> tuple[list[str], bool]:
     "The items of the first list in `text`, and whether the last of them runs to its end."
     marks = list(re.finditer(_NUMBERED, text)) or list(re.finditer(r"(?m)^ *[-*•] +()()", text))
+    if marks and re.search(_DECLINED, text[: marks[0].start()]):
+        return [], False
     items, last, open_ended = list[str](), -1, False
     for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(text)], strict=False):
-        if re.search(_DECLINED, text[: marks[0].start()]) or (
-            mark[2] and int(mark[2]) <= last and mark[1] == marks[0][1]
-        ):
+        if mark[2] and int(mark[2]) <= last and mark[1] == marks[0][1]:  # another list begins
             break
         if not mark[2] or int(mark[2]) > last:
             line, _, rest = text[mark.end() : end].strip().partition("\n")
