@@ -1088,6 +1088,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'odistill.llm.cards': { 'odistill.llm.cards._code': ('api/llm/cards.html#_code', 'odistill/llm/cards.py'),
                                     'odistill.llm.cards._described': ('api/llm/cards.html#_described', 'odistill/llm/cards.py'),
                                     'odistill.llm.cards._hub_card': ('api/llm/cards.html#_hub_card', 'odistill/llm/cards.py'),
+                                    'odistill.llm.cards._licence': ('api/llm/cards.html#_licence', 'odistill/llm/cards.py'),
                                     'odistill.llm.cards._party': ('api/llm/cards.html#_party', 'odistill/llm/cards.py'),
                                     'odistill.llm.cards._public': ('api/llm/cards.html#_public', 'odistill/llm/cards.py'),
                                     'odistill.llm.cards._stage_text': ('api/llm/cards.html#_stage_text', 'odistill/llm/cards.py'),

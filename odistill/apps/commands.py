@@ -94,11 +94,9 @@ def _rank() -> int:
 
 def _as_flags(message: object) -> str:
     "The library's advice, in the spelling of the command line."
-    switches = r"\b(resume|overwrite|documents|probe|drift|normalized|activation_checkpointing)=True"
+    switches = r"\b(resume|overwrite|documents|probe|drift|normalized|keep_reasoning|activation_checkpointing)=True"
     text = re.sub(switches, lambda found: "--" + found[1].replace("_", "-"), str(message))
-    text = text.replace("keep_reasoning=False", "--no-keep-reasoning").replace(
-        "keep_reasoning=True", "--keep-reasoning"
-    )
+    text = text.replace("keep_reasoning=False", "--no-keep-reasoning")
     text = text.replace("a valid one as api_key", "a valid one with --key-env HOST=NAME")
     return printable(re.sub(r"\b(Give|as|change|another) out\b", r"\1 --out", text))
 

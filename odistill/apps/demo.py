@@ -11,7 +11,6 @@ from typing import Any
 
 from ..course import search
 from ..data import files
-from ..data.files import replacing
 from ..measure.evaluation import Evaluation, evaluate
 from ..stopping import stop_if_pressed
 from ..train.calls import off_policy, on_policy
@@ -46,9 +45,8 @@ def demo(out: str | Path = "runs/demo") -> Evaluation:
     print(f"  off-policy: {off.student.ask(game, max_tokens=49)}\n  on-policy:  {on.student.ask(game, max_tokens=49)}")
     print("The teacher's text holds no wrong try, so off-policy never shows the student what to say after one.\n")
 
-    with files.writing(out):
-        with replacing(out / "curves.png") as draft:
-            compare_runs({"off-policy": off, "on-policy": on}).plot().savefig(draft, dpi=150)
+    with files.replacing(out / "curves.png") as draft:
+        compare_runs({"off-policy": off, "on-policy": on}).plot().savefig(draft, dpi=150)
     print(
         f"The plot is {out / 'curves.png'}. To watch a token being learned, open {out / 'tiny-on-policy/report.html'}."
     )

@@ -111,6 +111,7 @@ def _letter_answers(rows: list[tuple[str, RowParts]]) -> str | None:
     return f"The answers are positions among the choices, counted from {starts[0]}, and are turned into their labels."
 
 
+# Columns that pandas, `synthesize` and answers.jsonl add, which nobody meant for the prompt.
 _BOOKKEEPING = (
     r"|Unnamed: \d+|__index_level_0__|model_written|written_by|grown_from|index|truncated|whole|dropped|refused|usage"
 )

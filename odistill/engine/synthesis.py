@@ -201,10 +201,8 @@ def synthesize(
     given = [] if seeds is None else read_prompts(seeds)
     passages = {} if documents is None else read_passages(documents)
     briefs, writer = _briefs(given, about and about.strip(), passages, seed), as_teacher(teacher).without_note()
-    texts, path = (
-        [row.prompt for row in given],
-        Path(out).expanduser() if out else None if writer.outline else files.safe_place("prompts") / "prompts.jsonl",
-    )
+    texts = [row.prompt for row in given]
+    path = Path(out).expanduser() if out else None if writer.outline else files.safe_place("prompts") / "prompts.jsonl"
     limit = max_tokens or (
         max(192, briefs["train"].asked * max(map(len, ["", *texts])) // 2) if writer.outline else None
     )

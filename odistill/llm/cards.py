@@ -39,10 +39,14 @@ def _terms(name: str, on_hub: bool) -> dict[str, Any]:
     return {}
 
 
+def _licence(terms: Mapping[str, Any]) -> str | None:
+    licence = terms.get("license_name") or terms.get("license")
+    return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
+
+
 def licence_of(name: str, on_hub: bool) -> str | None:
     "The licence that a hub model or a folder declares."
-    licence = (terms := _terms(name, on_hub)).get("license_name") or terms.get("license")
-    return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
+    return _licence(_terms(name, on_hub))
 
 # %% ../../nbs/api/llm/cards.ipynb #3905612e
 Stage: TypeAlias = dict[str, Any]
@@ -96,9 +100,9 @@ def _public(party: Mapping[str, Any]) -> dict[str, Any]:
         party["name"],
         party["hub"] or (party["served"] and re.fullmatch(r"\w[\w.-]*/[\w.:-]+", party["name"])),
     )
-    licence = None if party["served"] else licence_of(name, party["hub"])
-    terms = _terms(name, party["hub"]) if licence else {}
-    return {**party, "name": name if hosted else PureWindowsPath(name).name, "licence": licence, "terms": terms}
+    terms = {} if party["served"] else _terms(name, party["hub"])
+    licence, shown = _licence(terms), name if hosted else PureWindowsPath(name).name
+    return {**party, "name": shown, "licence": licence, "terms": terms if licence else {}}
 
 
 def public_lineage(lineage: Sequence[Stage], facts: Mapping[str, Any]) -> list[Stage]:

@@ -145,11 +145,8 @@ def diagnose(
 ) -> Diagnosis:
     "The student answers every prompt, and the teacher's disagreement is summed by token, position and prompt."
     given = {"beta": beta, "max_practice_tokens": max_practice_tokens, "temperature": temperature, "seed": seed}
-    how, examples, found = (
-        make_settings("on_policy", **given),
-        read_examples(prompts, notes=notes_of(teacher)),
-        as_teacher(teacher),
-    )
+    how = make_settings("on_policy", **given)
+    examples, found = read_examples(prompts, notes=notes_of(teacher)), as_teacher(teacher)
     if found.outline is None:
         raise OdistillError(
             f"{found.kind} cannot grade tokens. Give diagnose a model, or compare answers with evaluate."

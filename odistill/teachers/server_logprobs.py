@@ -194,11 +194,8 @@ class Marker:
 
     def read(self, transcripts: Sequence[Transcript]) -> list[Tensor]:
         "The teacher's log-probability of each answer token."
-        dialect, chat, server = (
-            self.client.learned.get("dialect") or self.probe(),
-            self.chat,
-            f"The server at {self.client.address}",
-        )
+        dialect = self.client.learned.get("dialect") or self.probe()
+        chat, server = self.chat, f"The server at {self.client.address}"
         prompts = [each.teacher_prompt or each.prompt for each in transcripts]
         sent = [dialect.sendable(chat, prompt, each.answer) for prompt, each in zip(prompts, transcripts, strict=True)]
         found = [torch.full([len(each.answer)], math.nan) for each in transcripts]

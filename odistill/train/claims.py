@@ -63,11 +63,10 @@ def decide(plan: Plan, path: Path, inputs: dict[str, Any]) -> Found:
         return "replace"
     if changed:
         paid = teacher_differences(header, inputs)[0] and (path / ANSWERS).is_file()
+        rescue = f" {STILL_HOLD}" if paid else ""
         raise OdistillError(
             f"{path} holds a run with other inputs. Changed: {'; '.join(changed.values())}. "
-            "Undo the change, give another out, or replace that run with overwrite=True."
-            + f" {STILL_HOLD}"
-            * bool(paid)
+            f"Undo the change, give another out, or replace that run with overwrite=True.{rescue}"
         )
     if not header["finished"]:
         raise OdistillError(f"{path} holds an unfinished run. Go on with resume=True, or restart with overwrite=True.")

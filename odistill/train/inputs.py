@@ -114,11 +114,12 @@ def read_inputs(prompts: Prompts | None, settings: Settings, notes: Sequence[Any
     rewarded = METHODS[settings.method].rewarded
     if rewarded and settings.score is None:
         raise OdistillError(f"{settings.method} needs a reward. Give score: {', '.join(SCORES)} or a function.")
+    score = score_of(settings, held)
     if not settings.documents:
-        scorer(score_of(settings, held), examples + held if rewarded else held, examples)
+        scorer(score, examples + held if rewarded else held, examples)
     tracker_kinds(settings)
     if settings.answers is not None and not earlier:
         read_answers(settings.answers)
     if settings.keep is not None:
-        keeper(settings.keep, examples + held * (scorer(score_of(settings, held), held, examples) is None))
+        keeper(settings.keep, examples + held * (scorer(score, held, examples) is None))
     return Inputs(examples, held, _watched(settings.watch, notes), shared)

@@ -14,10 +14,8 @@ from ..settings import TOY_PARAMETERS, Settings
 
 # %% ../../nbs/api/train/migration.ipynb #17a3a44d
 EDITION = 2
-ABSENT = {
-    "teacher_warmup": 0,
-    "keep_reasoning": True,
-}  # a stored run that lacks one of these settings ran with this value
+# A stored run that lacks one of these settings ran with this value.
+ABSENT = {"teacher_warmup": 0, "keep_reasoning": True}
 
 
 def was_frozen(name: str) -> bool:
